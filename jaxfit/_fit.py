@@ -1,0 +1,77 @@
+"""The methods that all fits share, written around the mathematics that each fit supplies."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit._interface.status import has_values
+from jaxfit._kernel import Argument, Kernel
+from jaxfit._numerics.derivatives import divide, sqrt
+from jaxfit._numerics.eigen import diagonal
+from jaxfit._numerics.loops import per_fit, per_row
+from jaxfit._result import Result
+
+
+class Fit(Result):
+    """The result of a fit. Its methods work from the unrounded solution, and broadcast against their data."""
+
+    # Private methods are written for one fit and one row of data, and see clean float64 values.
+
+    mse: Array
+    """The weighted mean of the squared errors."""
+
+    def covariance(self, *, absolute_sigma: bool = False) -> Array:
+        """The covariance `(..., p, p)` of the parameters, in the order that the class gives.
+
+        By default only the ratios of the weights matter, and the residuals give the size of the noise
+        (NaN if no degree of freedom is left). With `absolute_sigma`, a weight is `1 / sigma**2`.
+        """
+        return self._evaluate(Fit._covariance, absolute_sigma=absolute_sigma)
+
+    def stderr(self, *, absolute_sigma: bool = False) -> Array:
+        """The standard errors `(..., p)`: the square roots of the diagonal of `covariance()`."""
+        return self._evaluate(Fit._stderr, absolute_sigma=absolute_sigma)
+
+    def _unit_covariance(self) -> Array:
+        """The covariance of the parameters if the weights summed to one and were `1 / sigma**2`."""
+        raise NotImplementedError
+
+    def _noise(self) -> tuple[Array, Array, Array]:
+        """The total weight, the unrounded `mse`, and the degrees of freedom."""
+        raise NotImplementedError
+
+    def _with_noise(self, absolute_sigma: bool, fn: Callable[[Array], Array]) -> Array:
+        """`fn` of the factor that scales the unit covariance, or NaN if the residuals cannot give it."""
+        weight, mse, dof = self._noise()
+        return fn(divide(1, weight)) if absolute_sigma else jnp.where(dof > 0, fn(divide(mse, dof)), jnp.nan)
+
+    def _covariance(self, absolute_sigma: bool) -> Array:
+        return self._with_noise(absolute_sigma, lambda noise: noise * self._unit_covariance())
+
+    def _stderr(self, absolute_sigma: bool) -> Array:
+        return self._with_noise(absolute_sigma, lambda noise: sqrt(noise * diagonal(self._unit_covariance())))
+
+    def _evaluate(self, method: Callable[..., Array], *rows: tuple[Argument, Array], **options: Any) -> Array:
+        """Run `method(self, *row, **options)` for each fit, and for each row if there is data."""
+        compiled = _method_kernel(method, tuple(about for about, _ in rows))
+        return compiled(self, *(x for _, x in rows), **options)
+
+
+@functools.cache
+def _method_kernel(method: Callable[..., Array], arguments: tuple[Argument, ...]) -> Kernel:
+    def finish(fit: Fit, *rows: Array, **options: Any) -> Array:
+        def one(fits: tuple[Fit, Array], *row: Array) -> Array:
+            clean, blank = fits
+            finite = jnp.array([jnp.isfinite(x).all() for x in row] or [True]).all()
+            out = method(clean, *(jnp.where(finite, x.astype(float), 0) for x in row), **options)
+            return jnp.where(has_values(clean.status), jnp.where(finite, out, jnp.nan), blank)
+
+        # A failed fit's mse is NaN, or the value that it was filled with.
+        fits = fit._opened(), lax.stop_gradient(fit.mse).astype(float)
+        return per_row(one, fit.status.ndim, fits, *rows) if rows else per_fit(one, fit.status.ndim, fits)
+
+    finish.__name__ = method.__name__
+    return Kernel(finish, (Argument("the fit", 0), *arguments))

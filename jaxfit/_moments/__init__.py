@@ -1,0 +1,1 @@
+"""Weighted means and covariances: the one pass over the data that closed-form fits share."""

@@ -1,0 +1,126 @@
+"""Work on part of a batch at a time.
+
+Arguments are pytrees whose arrays lead with the batch axes, each of full length or of length one.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+CHUNK = 2**19
+"""How many numbers of the data to hold in float64 at once."""
+
+
+def expand(x: Array, like: Array) -> Array:
+    """Append axes to one value for each fit, so that it broadcasts against `like`."""
+    return x.reshape(x.shape + (1,) * (like.ndim - x.ndim))
+
+
+def select(condition: Array, a: T, b: T) -> T:
+    """`a` for the fits where the condition holds, and `b` for the others."""
+    return jax.tree.map(lambda x, y: jnp.where(expand(condition, y), x, y), a, b)
+
+
+def batch_shape(args: Any, rank: int) -> tuple[int, ...]:
+    """The shape to which the first `rank` axes of all arrays broadcast."""
+    return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(args)))
+
+
+def _numbers_per_fit(args: Any, rank: int) -> int:
+    return max(1, sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(args)))
+
+
+def redo(hard: Array, careful: Callable[..., T], args: tuple, answers: T) -> T:
+    """Replace the answers of the hard fits by `careful(*args)`, at a cost in proportion to their number."""
+    count, rank = hard.size, hard.ndim
+    if count == 0:
+        return answers
+    size = min(count, max(count // 64, 2**12 // _numbers_per_fit(args, rank), 1))
+    answers = jax.tree.map(lambda x: jnp.broadcast_to(x, hard.shape + x.shape[rank:]), answers)
+
+    def take(x: Array, where: Array) -> Array:
+        if math.prod(x.shape[:rank]) == 1:
+            return x.reshape(1, *x.shape[rank:])
+        return x[tuple(i if n > 1 else 0 for i, n in zip(jnp.unravel_index(where, hard.shape), x.shape))]
+
+    def put(x: Array, where: Array, new: Array) -> Array:
+        return x.reshape(count, *x.shape[rank:]).at[where].set(new, mode="drop").reshape(x.shape)
+
+    def all_groups(state: tuple[Array, T]) -> tuple[Array, T]:
+        (queue,) = jnp.nonzero(hard.ravel(), size=count + size, fill_value=count)
+
+        def one_group(i: Array, answers: T) -> T:
+            where = lax.dynamic_slice_in_dim(queue, i * size, size)
+            new = careful(*jax.tree.map(lambda x: take(x, jnp.where(where < count, where, where[0])), args))
+            return jax.tree.map(lambda x, y: put(x, where, y), answers, new)
+
+        return jnp.array(False), lax.fori_loop(0, -(-hard.sum() // size), one_group, state[1])
+
+    # This loop runs at most once. Unlike a conditional, it does not copy the answers when it is skipped.
+    return lax.while_loop(lambda state: state[0], all_groups, (hard.any(), answers))[1]
+
+
+def vectorized(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """`vmap` over `rank` leading axes that broadcast, without copying what is shared."""
+    if rank == 0:
+        return fn
+
+    def mapped(*args: Any) -> Any:
+        (size,) = batch_shape(args, 1)
+        axes = jax.tree.map(lambda x: None if len(x) != size else 0, args)
+        args = jax.tree.map(lambda x: x[0] if len(x) != size else x, args)
+        return jax.vmap(vectorized(fn, rank - 1), axes)(*args)
+
+    return mapped
+
+
+def in_chunks(fn: Callable[..., T], args: tuple, rank: int) -> T:
+    """`fn(*args)`, computed on about `CHUNK` numbers at a time so that its scratch stays in cache."""
+    return in_parts(fn, args, rank, -(-sum(x.size for x in jax.tree.leaves(args)) // CHUNK))
+
+
+def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
+    """`fn(*args)`, computed on about so many parts of the batch in turn."""
+    batch = batch_shape(args, rank)
+    if parts <= 1 or math.prod(batch) <= 1:
+        return fn(*args)
+    axis, length = batch.index(max(batch)), max(batch)
+    size = max(-(-length // parts), 1)
+
+    @jax.jit
+    def part(start: Array) -> T:
+        def cut(x: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, size, axis) if x.shape[axis] > 1 else x
+
+        return in_parts(fn, jax.tree.map(cut, args), rank, parts // length)
+
+    def step(i: Array, out: T) -> T:
+        start = jnp.minimum(i * size, length - size)  # The last part overlaps the one before.
+        return jax.tree.map(lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, axis), out, part(start))
+
+    # What the batch shares comes out with length one, and each part overwrites it.
+    out = jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), jax.eval_shape(fn, *args))
+    return lax.fori_loop(jnp.int64(0), -(-length // size), step, out)
+
+
+def fold_rows(fn: Callable[..., T], start: T, rank: int, data: Any, weights: Array | None, size: int) -> T:
+    """Carry `start` through `fn(carry, data, weights)`, on at most `size` rows at a time."""
+    length = jax.tree.leaves(data)[0].shape[rank]
+    weights = jnp.ones((1,) * rank + (length,)) if weights is None else weights
+    if length <= size:
+        return fn(start, data, weights)
+    blocks = -(-length // size)
+    size = -(-length // blocks)
+
+    def step(i: Array, carry: T) -> T:
+        first = jnp.minimum(i * size, length - size)  # Where the last block overlaps, its rows lose their weight.
+        block, w = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size, rank), (data, weights))
+        return fn(carry, block, jnp.where(first + jnp.arange(size) < i * size, 0, w))
+
+    return lax.fori_loop(0, blocks, step, start)

@@ -1,0 +1,51 @@
+"""Give a value that was found fast the derivatives of a formula that is never run."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+@jax.custom_jvp
+def known(value: Any, formula: Any) -> Array:
+    """`value`, with all the derivatives of `formula`, which equals it in exact arithmetic.
+
+    The compiler drops the formula's own value, so only its derivatives cost anything.
+    """
+    return jnp.broadcast_to(jnp.asarray(value, formula.dtype), formula.shape)
+
+
+@known.defjvp
+def _known_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
+    return known(*primals), tangents[1]
+
+
+def implicit(condition: Callable[[T], T], root: T, solve: Callable[[T], T]) -> T:
+    """`root`, with all the derivatives of the solution of `condition(x) = 0`.
+
+    The condition is a gradient, so its Jacobian is symmetric; `solve` applies the inverse at the root.
+    """
+
+    def tangent_solve(jacobian: Callable[[T], T], y: T) -> T:
+        return lax.custom_linear_solve(jacobian, y, lambda _, y: solve(y), symmetric=True)
+
+    return lax.custom_root(condition, root, lambda _, x: x, tangent_solve)
+
+
+def divide(a: Any, b: Array, by_zero: Any = 0.0) -> Array:
+    """`a / b`, or the constant `by_zero` where `b` is zero, with finite derivatives."""
+    return jnp.where(b == 0, lax.stop_gradient(by_zero), a / jnp.where(b == 0, 1, b))
+
+
+def sqrt(x: Array) -> Array:
+    """The square root of the positive part of `x`, with zero derivative at zero."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def inverse_sqrt(x: Array) -> Array:
+    """`1 / sqrt(x)` for positive `x`, in a form that XLA does not turn into a scalar CPU instruction."""
+    return jnp.sqrt(x) / x

@@ -1,0 +1,28 @@
+import pathlib
+
+import hypothesis
+import jax
+import pytest
+
+# Tests run as users do, with x64 off, and stricter: no silent promotion of types or ranks.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public reference data, which the repository does not hold."""
+    folder = pathlib.Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the reference data is not beside the checkout")
+    return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_compiled_code():
+    """Each executable holds memory maps, of which a process may have only so many."""
+    yield
+    jax.clear_caches()

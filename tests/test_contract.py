@@ -1,0 +1,299 @@
+"""The rules that every fit follows, checked for each row of the table of fits."""
+
+import dataclasses
+import functools
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxfit import Status
+from tests.fits import FITS
+from tests.support import assert_close, derivative
+
+BATCH, ROWS = 6, 48  # Most tests share one shape, and so one compilation.
+
+
+@pytest.fixture(params=FITS, ids=lambda row: row.name)
+def row(request):
+    return request.param
+
+
+def sample(row, shape=(BATCH, ROWS), seed=0):
+    """Data and weights in float32."""
+    rng = np.random.default_rng(seed)
+    data = tuple(x.astype(np.float32) for x in row.sample(rng, shape))
+    return data, rng.uniform(0.5, 2, shape).astype(np.float32)
+
+
+def wide(tree):
+    return jax.tree.map(lambda x: np.asarray(x, float), tree)
+
+
+def run(row, data, weights=None):
+    return row.fit(*data, weights=weights)
+
+
+def fields(row, fit):
+    return {name: getattr(fit, name) for name in row.fields}
+
+
+def everything(row, data, weights):
+    """Every smooth field and method."""
+    fit = run(row, data, weights)
+    methods = {name: getattr(fit, name)(*data) for name in row.methods}
+    return fields(row, fit) | methods | {"covariance": fit.covariance(), "stderr": fit.stderr(absolute_sigma=True)}
+
+
+def loss(row, data, weights):
+    """A scalar through which every output passes. NaNs are dropped as a caller would drop them."""
+    total = 0
+    for x in jax.tree.leaves(everything(row, data, weights)):
+        shares = np.cos(np.arange(x.size // len(x), dtype=x.dtype)).reshape(1, *x.shape[1:])
+        xp = np if isinstance(x, np.ndarray) else jnp
+        total += xp.where(xp.isnan(x), 0, x * shares).sum()
+    return total
+
+
+@functools.cache
+def gradient(row):
+    return jax.jit(jax.grad(functools.partial(loss, row), (0, 1)))
+
+
+def moved(point, direction, step):
+    return jax.tree.map(lambda x, dx: x + step * dx, wide(point), wide(direction))
+
+
+def random_like(tree, seed):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: 0.1 * rng.standard_normal(x.shape, np.float32), tree)
+
+
+def inner(a, b):
+    return sum(np.vdot(x, y) for x, y in zip(jax.tree.leaves(wide(a)), jax.tree.leaves(wide(b))))
+
+
+# Batching
+
+
+def test_a_batch_equals_its_single_fits(row):
+    data, weights = sample(row)
+    batch = run(row, data, weights)
+    assert batch.ok.all()
+    for i in range(BATCH):
+        assert_close(fields(row, run(row, [x[i] for x in data], weights[i])), fields(row, batch[i]), row.tolerance)
+
+
+def test_leading_axes_broadcast_as_under_vmap(row):
+    data, weights = sample(row)
+    crossed = run(row, [x[:2, None] for x in data], weights[:3])
+    over_weights = jax.vmap(functools.partial(run, row), (None, 0))
+    mapped = jax.vmap(over_weights, (0, None))([x[:2] for x in data], weights[:3])
+    assert crossed.shape == mapped.shape == (2, 3)
+    assert_close(fields(row, mapped), fields(row, crossed), row.tolerance)
+    assert_close(fields(row, crossed[1, 1]), fields(row, run(row, data, weights)[1]), row.tolerance)
+
+
+def test_a_plain_call_compiles_once(row):
+    run(row, *sample(row))
+    with jax.no_tracing():
+        assert run(row, *sample(row, seed=1)).ok.all()
+
+
+# Derivatives
+
+
+def test_first_derivatives_match_float64_differences(row):
+    point = sample(row)
+    direction = random_like(point, 1)
+    expected = derivative(lambda t: everything(row, *moved(point, direction, t)), 1e-4)
+    forward = jax.jit(lambda p, d: jax.jvp(functools.partial(everything, row), p, d)[1])(point, direction)
+    assert_close(forward, expected, 5 * row.tolerance)
+    expected = derivative(lambda t: loss(row, *moved(point, direction, t)), 1e-4)
+    grad = gradient(row)(*point)
+    assert abs(inner(grad, direction) - expected) < row.tolerance * 0.2 * inner(grad, grad) ** 0.5 * 5
+
+
+def test_second_derivatives_match_float64_differences(row):
+    def of_fields(data, weights):
+        fit = run(row, data, weights)
+        return sum((getattr(fit, name) ** 2).sum() for name in row.fields)
+
+    point = sample(row)
+    u, v = random_like(point, 1), random_like(point, 2)
+    expected = derivative(lambda s: derivative(lambda t: of_fields(*moved(moved(point, u, s), v, t)), 1e-2), 1e-2)
+    product = jax.jit(lambda p, d: jax.jvp(jax.grad(of_fields, (0, 1)), p, d)[1])(point, u)
+    assert abs(inner(product, v) - expected) < row.tolerance * inner(product, product) ** 0.5
+
+
+def test_the_derivative_in_a_zero_weight_is_one_sided(row):
+    data, weights = sample(row)
+    weights[:, 3] = 0
+    step = 1e-5 * (np.arange(ROWS) == 3)
+    losses = [loss(row, wide(data), wide(weights) + k * step) for k in (1, 2, 3)]
+    expected = np.dot(losses, [-2.5, 4, -1.5]) / 1e-5
+    actual = gradient(row)(data, weights)[1][:, 3]
+    assert abs(actual.sum() - expected) < 1e-4 * np.abs(actual).sum()
+
+
+# Weights
+
+
+def test_a_weight_repeats_a_row(row):
+    data, _ = sample(row)
+    weights = np.repeat(np.float32([2, 1, 0]), ROWS // 3) * np.ones((BATCH, 1), np.float32)
+    repeated = [np.concatenate([x[:, : 2 * ROWS // 3], x[:, : ROWS // 3]], 1) for x in data]
+    assert_close(fields(row, run(row, data, weights)), fields(row, run(row, repeated)), row.tolerance)
+
+
+@pytest.mark.parametrize("padding", [np.nan, np.inf, 1e30])
+def test_a_zero_weight_removes_a_row(row, padding):
+    data, weights = sample(row)
+    keep = np.arange(ROWS) % 4 != 0
+    padded = tuple(np.where(keep.reshape(-1, *[1] * (x.ndim - 2)), x, np.float32(padding)) for x in data)
+    short = run(row, wide([x[:, keep] for x in data]), wide(weights[:, keep]))
+    fit = run(row, padded, weights * keep)
+    assert fit.ok.all()
+    assert_close((fields(row, fit), fit.covariance()), (fields(row, short), short.covariance()), 3 * row.tolerance)
+    if not np.isfinite(padding):
+        for grad in jax.tree.leaves(gradient(row)(padded, weights * keep)):
+            assert np.isfinite(grad).all()
+            assert not grad[:, ~keep].any()
+
+
+# Failure
+
+
+def test_bad_sets_are_flagged_and_harm_no_other(row):
+    data, weights = sample(row)
+    good, good_gradient = everything(row, data, weights), gradient(row)(data, weights)
+    weights[1] = 0
+    data[-1][2, 5] = np.nan
+    weights[3, 7], weights[4, 0] = -1, np.inf
+    fit = run(row, data, weights)
+    assert fit.status.tolist() == [Status.OK, Status.EMPTY, *[Status.INVALID] * 3, Status.OK]
+    for name, x in everything(row, data, weights).items():
+        np.testing.assert_array_equal(x[::5], good[name][::5])
+        assert np.isnan(x[1:5]).all()
+    for grad, expected in zip(jax.tree.leaves(gradient(row)(data, weights)), jax.tree.leaves(good_gradient)):
+        np.testing.assert_array_equal(grad[::5], expected[::5])
+        assert not grad[1:5].any()
+    filled = fit.filled(7.0)
+    assert all((x[1:5] == 7).all() for x in [*fields(row, filled).values(), filled.distances(*data)])
+
+
+def test_too_few_distinct_rows_give_finite_values_and_gradients(row):
+    data, weights = sample(row)
+    weights[:3, 1:] = 0
+    for x in data:
+        x[3:] = x[3:, :1]
+    fit = run(row, data, weights)
+    assert (fit.status == Status.DEGENERATE.value).all()
+    assert np.isfinite(fit.mse).all()
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradient(row)(data, weights)))
+
+
+def test_empty_axes(row):
+    data, _ = sample(row)
+    assert run(row, [x[:, :0] for x in data]).status.tolist() == [Status.EMPTY] * BATCH
+    assert run(row, [x[:0] for x in data]).mse.shape == (0,)
+
+
+def test_bad_arguments_name_their_cause(row):
+    data, weights = sample(row)
+    with pytest.raises(ValueError, match=r"weights has shape \(6, 48, 1\).*column"):
+        run(row, data, weights[..., None])
+    with pytest.raises(ValueError, match=r"do not broadcast.*weights \(5,\)"):
+        run(row, data, weights[:5])
+    with pytest.raises(TypeError, match="complex64"):
+        run(row, [x.astype(np.complex64) for x in data])
+
+
+# Precision
+
+
+def test_float32_is_computed_in_float64(row):
+    data, weights = sample(row)
+    actual, expected = everything(row, data, weights), everything(row, wide(data), weights)
+    chex.assert_type(list(actual.values()), [np.float32] * len(actual))
+    assert all(isinstance(x, np.ndarray) and x.dtype == np.float64 for x in expected.values())
+    assert_close(actual, expected, row.tolerance)
+    assert not jax.enable_x64.value
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int32])
+def test_narrow_types_give_float32(row, dtype):
+    data, weights = sample(row)
+    data, mask = [jnp.asarray(x * 2**20).astype(dtype) for x in data], weights > 0.7
+    fit = run(row, data, mask)
+    assert fit.mse.dtype == np.float32
+    assert_close(fields(row, fit), fields(row, run(row, wide(data), wide(mask))), row.tolerance)
+
+
+def test_float64_data_beside_a_tracer_is_not_rounded(row):
+    data, weights = sample(row)
+    data = [x * 1e-3 + 1e2 for x in wide(data)]
+    traced = jax.jit(lambda w: run(row, data, w))(weights)
+    assert traced.mse.dtype == np.float32
+    assert_close(traced.mse, run(row, data, weights).mse, row.tolerance)
+
+
+def test_lists_and_data_frames_are_float64(row):
+    data = wide(sample(row, (ROWS,))[0])
+    expected = run(row, data).mse
+    assert run(row, [x.tolist() for x in data]).mse == expected
+    assert run(row, [pd.DataFrame(x) if x.ndim == 2 else pd.Series(x) for x in data]).mse == expected
+
+
+@pytest.mark.parametrize(("dtype", "power"), [(np.float32, 50), (np.float32, -50), (float, 480), (float, -480)])
+def test_a_power_of_two_scales_the_answer(row, dtype, power):
+    data, weights = sample(row)
+    data = [x.astype(dtype) for x in data]
+    fit, scaled = run(row, data, weights), run(row, [np.ldexp(x, power) for x in data], np.ldexp(weights, 40))
+    assert scaled.ok.all()
+    for name, x in fields(row, scaled).items():
+        assert_close(np.ldexp(wide(x), -power * row.fields[name]), getattr(fit, name), 1e-12 if dtype is float else 0)
+
+
+# Results
+
+
+def test_results_are_frozen_pytrees_that_index_and_pickle(row):
+    data, weights = sample(row)
+    fit = run(row, data, weights)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        fit.mse = 0
+    chex.assert_trees_all_equal(pickle.loads(pickle.dumps(fit)), fit)
+    assert "mse=" in repr(fit)
+    assert "status=OK" in repr(fit[0])
+    assert len(list(fit)) == BATCH
+    np.testing.assert_array_equal(fit[..., ::2].mse, fit.mse[::2])
+    distances = fit.distances(*data)
+    assert_close(fit[np.arange(BATCH) == 4].distances(*(x[4] for x in data))[0], distances[4], 2e-7)
+    assert_close((weights * distances**2).sum(-1) / weights.sum(-1), fit.mse, 2 * row.tolerance)
+
+
+def test_only_absolute_sigma_depends_on_the_size_of_the_weights(row):
+    data, weights = sample(row)
+    fit, heavy = run(row, data, weights), run(row, data, 4 * weights)
+    assert_close(heavy.covariance(absolute_sigma=False), fit.covariance(absolute_sigma=False), row.tolerance)
+    assert_close(2 * heavy.stderr(absolute_sigma=True), fit.stderr(absolute_sigma=True), row.tolerance)
+    assert_close(fit.stderr() ** 2, np.diagonal(fit.covariance(), axis1=-2, axis2=-1), 2 * row.tolerance)
+
+
+def test_the_order_of_the_rows_does_not_matter(row):
+    data, weights = sample(row)
+    order = np.random.default_rng(3).permutation(ROWS)
+    shuffled = run(row, [x[:, order] for x in data], weights[:, order])
+    assert_close(fields(row, shuffled), fields(row, run(row, data, weights)), row.tolerance)
+
+
+def test_it_lowers_for_a_gpu_with_no_rounded_product(row):
+    text = jax.jit(gradient(row)).trace(*sample(row)).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert "f64" in text
+    assert all("f32" not in line for line in products)

@@ -55,7 +55,7 @@ def loss(row, data, weights):
     for x in jax.tree.leaves(everything(row, data, weights)):
         shares = np.cos(np.arange(x.size // len(x), dtype=x.dtype)).reshape(1, *x.shape[1:])
         xp = np if isinstance(x, np.ndarray) else jnp
-        total += xp.where(xp.isnan(x), 0, x * shares).sum()
+        total += (xp.where(xp.isfinite(x), x, 0) * shares).sum()
     return total
 
 

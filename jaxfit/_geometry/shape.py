@@ -8,13 +8,14 @@ from jax.typing import ArrayLike
 
 from jaxfit._fit import Fit
 from jaxfit._interface.inputs import as_points
+from jaxfit._interface.status import Status
 from jaxfit._kernel import POINTS
 from jaxfit._moments.axes import Axes
 from jaxfit._numerics.derivatives import divide
 
 
 class Shape(Fit):
-    """A shape fitted to points."""
+    """A shape fitted to points. If it is `DEGENERATE`, its covariance is infinite."""
 
     def distances(self, points: ArrayLike) -> Array:
         """The distance `(..., n)` of each point from the shape."""
@@ -23,6 +24,9 @@ class Shape(Fit):
     def project(self, points: ArrayLike) -> Array:
         """The nearest point `(..., n, d)` of the shape to each point."""
         return self._on_points(type(self)._project, points)
+
+    def _with_noise(self, absolute_sigma: bool, fn: Callable[[Array], Array]) -> Array:
+        return jnp.where(self.status == Status.DEGENERATE.value, jnp.inf, super()._with_noise(absolute_sigma, fn))
 
     def _on_points(self, method: Callable[..., Array], points: ArrayLike) -> Array:
         return self._evaluate(method, (POINTS, as_points(points, self._dimension())))

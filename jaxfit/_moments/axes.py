@@ -116,9 +116,10 @@ def _all_but_last_step(found: Summed, points: Array, weights: Array | None) -> P
 
 def _of_moments(moments: Centred, solve: bool = True) -> Axes:
     covariance, unset = moments.in_common_unit(), jnp.zeros_like(moments.mean)
-    size = power_of_two(jnp.sqrt(jnp.maximum(diagonal(covariance).sum(), 2.0**-600)))
+    trace, largest = diagonal(covariance).sum(), moments.scale.max()
+    size = jnp.where(trace > 0, power_of_two(jnp.sqrt(trace)), 1)
     variances, frame = eigh(covariance * (1 / size) ** 2) if solve else (unset, covariance)
-    return Axes(moments.weight, moments.count, moments.mean, frame, variances, size * moments.scale.max(), unset, moments.status)
+    return Axes(moments.weight, moments.count, moments.mean, frame, variances, size * largest, unset, moments.status)
 
 
 def _refined(axes: Axes, sums: Sums) -> Axes:

@@ -140,7 +140,7 @@ def _is_heavy(program: Unrolled, arguments: Sequence[Array], full: Shape) -> boo
     """Whether a loop of its own pays. Rows are too many to store for the sake of a few steps."""
     over_rows = any(x.size > 1 and x.shape[-1] != full[-1] for x in arguments)
     fits = max(len(arguments), len(program.results)) < MOST_OPERANDS
-    return fits and math.prod(full) >= 64 and len(program.steps) > (300 if over_rows else 12)
+    return fits and math.prod(full) >= 2 and len(program.steps) > (300 if over_rows else 12)
 
 
 def _one_loop(program: Unrolled, arguments: Sequence[Array], full: Shape) -> list[Array]:

@@ -1,0 +1,1 @@
+"""Time jaxfit beside its peers: `python -m benchmarks --help`."""

@@ -26,7 +26,9 @@ def formula(points, weights=None):
 
 def by_eigh(points, weights=None, xp=jnp):
     """The variances, ascending, the axes as columns, and the centroid."""
-    shares = 1 / points.shape[-2] if weights is None else (weights / weights.sum(-1, keepdims=True))[..., None]
+    shares = (
+        1 / points.shape[-2] if weights is None else (weights / weights.sum(-1, keepdims=True))[..., None]
+    )
     mean = (shares * points).sum(-2, keepdims=True)
     return *xp.linalg.eigh((shares * (points - mean)).mT @ (points - mean)), mean
 
@@ -68,7 +70,11 @@ def line_libraries(points):
     if installed("kornia"):
         from kornia.geometry.line import fit_line
 
-        peers.append(torched("kornia", lambda p: fit_line(p).direction.data, points, answer=lambda out: check(out.cpu())))
+        peers.append(
+            torched(
+                "kornia", lambda p: fit_line(p).direction.data, points, answer=lambda out: check(out.cpu())
+            )
+        )
     if installed("cv2") and not on_gpu():
         import cv2
 
@@ -77,7 +83,9 @@ def line_libraries(points):
         def loop():
             return [cv2.fitLine(p, cv2.DIST_L2, 0, 0.01, 0.01) for p in part]
 
-        peers.append(Entry("OpenCV loop", loop, lambda out: check(np.array(out)[..., 0]), len(part) / len(points)))
+        peers.append(
+            Entry("OpenCV loop", loop, lambda out: check(np.array(out)[..., 0]), len(part) / len(points))
+        )
     return peers
 
 
@@ -89,9 +97,13 @@ def gradient(fit, shape, argument):
         return jax.jit(jax.grad(lambda *xs: mse(*xs).sum(), argument))
 
     with jax.enable_x64(True):
-        expected = np.asarray(of(lambda *xs: by_eigh(*xs)[0][:, 0])(*(x[:CHECKED].astype(float) for x in host)))
+        expected = np.asarray(
+            of(lambda *xs: by_eigh(*xs)[0][:, 0])(*(x[:CHECKED].astype(float) for x in host))
+        )
     ours = of(lambda *xs: fit(*xs).mse)
-    peers = [jitted("JAX eigh", of(lambda *xs: by_eigh(*xs)[0][:, 0]), *data, fraction=1 / 8 if on_gpu() else 1)]
+    peers = [
+        jitted("JAX eigh", of(lambda *xs: by_eigh(*xs)[0][:, 0]), *data, fraction=1 / 8 if on_gpu() else 1)
+    ]
     if shape[-1] == 2:
         peers.append(jitted("jnp formula", of(lambda *xs: formula(*xs)[0]), *data))
     return Race(data, Entry("jaxfit", lambda: ours(*data)), peers, expected, compiled=ours)
@@ -113,17 +125,24 @@ def descent(shape, steps):
         return jax.lax.scan(step, (jnp.ones(2), optimizer.init(jnp.ones(2))), length=steps)[1][-1]
 
     ours = Entry("jaxfit", lambda: jaxfit.descend_line(points, steps=steps), lambda out: out.mse)
-    return Race((points,), ours, [jitted("optax on the points", jax.vmap(by_hand), points)], least_variance(host))
+    return Race(
+        (points,), ours, [jitted("optax on the points", jax.vmap(by_hand), points)], least_variance(host)
+    )
 
 
 def one_line(on_device):
     (host,) = points_and_weights((100, 2), weighted=False)
-    points, check = jax.device_put(host) if on_device else host, partial(mse_of_lines, host[None].astype(float))
+    points, check = (
+        jax.device_put(host) if on_device else host,
+        partial(mse_of_lines, host[None].astype(float)),
+    )
     peers = [jitted("jnp formula", formula, points, answer=lambda out: out[0], is_peer=False)]
     if installed("skimage"):
         from skimage.measure import LineModelND
 
-        peers.append(Entry("scikit-image", lambda: LineModelND.from_estimate(host), lambda out: check([out.direction])))
+        peers.append(
+            Entry("scikit-image", lambda: LineModelND.from_estimate(host), lambda out: check([out.direction]))
+        )
     ours = Entry("jaxfit", lambda: jaxfit.fit_line(points), lambda out: out.mse)
     return Race((points,), ours, peers, least_variance(host[None]))
 
@@ -132,14 +151,18 @@ def cases():
     line, plane, grow = jaxfit.fit_line, jaxfit.fit_plane, 16 if on_gpu() else 1
 
     def case(name, race, fit, shape, *args, ratio=2, milliseconds=None, **options):
-        title = f"{name} {' x '.join(map(str, shape))}" + "".join(f", {x}" for x in options.values() if x is not True)
+        title = f"{name} {' x '.join(map(str, shape))}" + "".join(
+            f", {x}" for x in options.values() if x is not True
+        )
         return Case(title, partial(race, fit, shape, *args, **options), ratio, milliseconds)
 
     half = max(1, grow // 2)
     yield case("line", flat, line, (2**18 * grow, 16, 2), ratio=5, milliseconds=0.35)
     yield case("line", flat, line, (2**15 * half, 256, 2), ratio=4, milliseconds=0.27)
     yield case("line", flat, line, (64 * half, 2**17, 2), milliseconds=0.25)
-    yield case("line gradient in points", gradient, line, (2**15 * half, 256, 2), 0, ratio=6, milliseconds=0.65)
+    yield case(
+        "line gradient in points", gradient, line, (2**15 * half, 256, 2), 0, ratio=6, milliseconds=0.65
+    )
     yield case("line gradient in weights", gradient, line, (2**15 * half, 256, 2), 1, ratio=6)
     yield case("plane", flat, plane, (2**17 * grow, 32, 3), ratio=10, milliseconds=0.7)
     yield Case("one line of 100 points", partial(one_line, True), 1)

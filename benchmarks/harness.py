@@ -141,4 +141,14 @@ def measure(case, seconds):
     ]
 
 
-COLUMNS = ["case", "read once", "jaxfit", "fastest peer", "ratio", "target", "compile, s", "scratch", "others"]
+COLUMNS = [
+    "case",
+    "read once",
+    "jaxfit",
+    "fastest peer",
+    "ratio",
+    "target",
+    "compile, s",
+    "scratch",
+    "others",
+]

@@ -8,7 +8,10 @@ import numpy as np
 import jaxfit
 
 # K. Pearson, "On lines and planes of closest fit to systems of points in space", 1901.
-_PEARSON = [[0.0, 0.9, 1.8, 2.6, 3.3, 4.4, 5.2, 6.1, 6.5, 7.4], [5.9, 5.4, 4.4, 4.6, 3.5, 3.7, 2.8, 2.8, 2.4, 1.5]]
+_PEARSON = [
+    [0.0, 0.9, 1.8, 2.6, 3.3, 4.4, 5.2, 6.1, 6.5, 7.4],
+    [5.9, 5.4, 4.4, 4.6, 3.5, 3.7, 2.8, 2.8, 2.4, 1.5],
+]
 
 
 def main() -> None:

@@ -91,14 +91,14 @@ class Result(_Pytree):
         return "\n    ".join([f"{type(self).__name__}(", *"\n".join(fields).split("\n")]) + "\n)"
 
     def _arrays(self) -> list[str]:
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        fields = dataclasses.fields(self)
         return [f.name for f in fields if not f.metadata and f.name not in ("status", "_bits")]
 
     def _public(self) -> list[str]:
         return [name for name in self._arrays() if name[0] != "_"]
 
     def _replace(self, **fields: Any) -> Self:
-        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+        return dataclasses.replace(self, **fields)
 
     def _map(self, fn: Any, names: list[str]) -> Self:
         """Apply `fn` to the floating-point arrays and the inner results of the named fields."""

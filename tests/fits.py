@@ -33,7 +33,19 @@ SUBSPACE = FLAT | {"basis": 0, "variances": 2}
 
 FITS = [
     Row("line", jaxfit.fit_line, points(2, 0.3), LINE),
-    Row("descent", partial(jaxfit.descend_line, steps=8), points(2, 0.3), FLAT | {"r": 1, "theta": 0}, ("residuals",)),
+    Row(
+        "descent",
+        partial(jaxfit.descend_line, steps=8),
+        points(2, 0.3),
+        FLAT | {"r": 1, "theta": 0},
+        ("residuals",),
+    ),
     Row("plane", jaxfit.fit_plane, points(3, 1.5, 0.2), PLANE),
-    Row("subspace", partial(jaxfit.fit_subspace, dim=2), points(5, 2.5, 1, 0.4, 0.1), SUBSPACE, ("distances", "project")),
+    Row(
+        "subspace",
+        partial(jaxfit.fit_subspace, dim=2),
+        points(5, 2.5, 1, 0.4, 0.1),
+        SUBSPACE,
+        ("distances", "project"),
+    ),
 ]

@@ -21,7 +21,9 @@ def cloud(rng, shape, deviations, offset=1.0):
     """Gaussian sets `(*shape, d)` with these principal deviations, each turned and moved at random."""
     order, batch = len(deviations), shape[:-1]
     turns = np.linalg.qr(rng.standard_normal((*batch, order, order)))[0]
-    return (rng.standard_normal((*shape, order)) * deviations) @ turns + offset * rng.standard_normal((*batch, 1, order))
+    return (rng.standard_normal((*shape, order)) * deviations) @ turns + offset * rng.standard_normal(
+        (*batch, 1, order)
+    )
 
 
 def principal_axes(points, weights=None):

@@ -46,7 +46,11 @@ def everything(row, data, weights):
     """Every smooth field and method."""
     fit = run(row, data, weights)
     methods = {name: getattr(fit, name)(*data) for name in row.methods}
-    return fields(row, fit) | methods | {"covariance": fit.covariance(), "stderr": fit.stderr(absolute_sigma=True)}
+    return (
+        fields(row, fit)
+        | methods
+        | {"covariance": fit.covariance(), "stderr": fit.stderr(absolute_sigma=True)}
+    )
 
 
 def loss(row, data, weights):
@@ -85,7 +89,9 @@ def test_a_batch_equals_its_single_fits(row):
     batch = run(row, data, weights)
     assert batch.ok.all()
     for i in range(BATCH):
-        assert_close(fields(row, run(row, [x[i] for x in data], weights[i])), fields(row, batch[i]), row.tolerance)
+        assert_close(
+            fields(row, run(row, [x[i] for x in data], weights[i])), fields(row, batch[i]), row.tolerance
+        )
 
 
 def test_leading_axes_broadcast_as_under_vmap(row):
@@ -125,7 +131,9 @@ def test_second_derivatives_match_float64_differences(row):
 
     point = sample(row)
     u, v = random_like(point, 1), random_like(point, 2)
-    expected = derivative(lambda s: derivative(lambda t: of_fields(*moved(moved(point, u, s), v, t)), 1e-2), 1e-2)
+    expected = derivative(
+        lambda s: derivative(lambda t: of_fields(*moved(moved(point, u, s), v, t)), 1e-2), 1e-2
+    )
     product = jax.jit(lambda p, d: jax.jvp(jax.grad(of_fields, (0, 1)), p, d)[1])(point, u)
     assert abs(inner(product, v) - expected) < row.tolerance * inner(product, product) ** 0.5
 
@@ -158,7 +166,9 @@ def test_a_zero_weight_removes_a_row(row, padding):
     short = run(row, wide([x[:, keep] for x in data]), wide(weights[:, keep]))
     fit = run(row, padded, weights * keep)
     assert fit.ok.all()
-    assert_close((fields(row, fit), fit.covariance()), (fields(row, short), short.covariance()), 3 * row.tolerance)
+    assert_close(
+        (fields(row, fit), fit.covariance()), (fields(row, short), short.covariance()), 3 * row.tolerance
+    )
     if not np.isfinite(padding):
         for grad in jax.tree.leaves(gradient(row)(padded, weights * keep)):
             assert np.isfinite(grad).all()
@@ -249,14 +259,18 @@ def test_lists_and_data_frames_are_float64(row):
     assert run(row, [pd.DataFrame(x) if x.ndim == 2 else pd.Series(x) for x in data]).mse == expected
 
 
-@pytest.mark.parametrize(("dtype", "power"), [(np.float32, 50), (np.float32, -50), (float, 480), (float, -480)])
+@pytest.mark.parametrize(
+    ("dtype", "power"), [(np.float32, 50), (np.float32, -50), (float, 480), (float, -480)]
+)
 def test_a_power_of_two_scales_the_answer(row, dtype, power):
     data, weights = sample(row)
     data = [x.astype(dtype) for x in data]
     fit, scaled = run(row, data, weights), run(row, [np.ldexp(x, power) for x in data], np.ldexp(weights, 40))
     assert scaled.ok.all()
     for name, x in fields(row, scaled).items():
-        assert_close(np.ldexp(wide(x), -power * row.fields[name]), getattr(fit, name), 1e-12 if dtype is float else 0)
+        assert_close(
+            np.ldexp(wide(x), -power * row.fields[name]), getattr(fit, name), 1e-12 if dtype is float else 0
+        )
 
 
 # Results

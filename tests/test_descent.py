@@ -15,7 +15,9 @@ POINTS = cloud(np.random.default_rng(0), (5, 30), (2, 0.4), offset=10)
 def test_the_defaults_reach_the_minimum_at_any_offset_scale_and_shape(dtype):
     rng = np.random.default_rng(0)
     cases = [(s, o, t) for s in (1e-12, 1, 1e12) for o in (0, 1e3, 1e5) for t in (0.99, 0.1, 1e-4, 0)]
-    points = np.array([s * cloud(rng, (20, 50), (1, thickness), offset) for s, offset, thickness in cases], dtype)
+    points = np.array(
+        [s * cloud(rng, (20, 50), (1, thickness), offset) for s, offset, thickness in cases], dtype
+    )
     descent, fit = descend_line(points), fit_line(points)
     np.testing.assert_array_equal(descent.status, fit.status)
     thick = np.array([t > 0 for *_, t in cases])
@@ -58,7 +60,9 @@ def test_too_few_steps_or_too_long_ones_give_the_best_line_so_far():
 
 
 def test_an_optimiser_may_close_over_a_traced_rate():
-    status = jax.vmap(lambda rate: descend_line(POINTS, optimizer=optax.sgd(rate)).status)(np.float32([1e-4, 0.5]))
+    status = jax.vmap(lambda rate: descend_line(POINTS, optimizer=optax.sgd(rate)).status)(
+        np.float32([1e-4, 0.5])
+    )
     assert status.tolist() == [[Status.NOT_CONVERGED] * 5, [Status.OK] * 5]
 
 

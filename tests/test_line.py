@@ -45,11 +45,16 @@ def test_the_gradient_of_the_loss_vanishes_at_the_fit(seed):
 @given(seeds, angles)
 def test_the_line_moves_rigidly_with_its_points(seed, angle):
     points, weights = weighted_cloud(seed)
-    turn, shift = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]), np.array([3, -8])
+    turn, shift = (
+        np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]),
+        np.array([3, -8]),
+    )
     fit, moved = fit_line(points, weights), fit_line(points @ turn + shift, weights)
     assert_close(moved.mse, fit.mse, 1e-13)
     assert_close(moved.project(points @ turn + shift), fit.project(points) @ turn + shift, 1e-13)
-    assert_close(moved.residuals(points), points @ [np.cos(moved.theta), np.sin(moved.theta)] - moved.r, 1e-13)
+    assert_close(
+        moved.residuals(points), points @ [np.cos(moved.theta), np.sin(moved.theta)] - moved.r, 1e-13
+    )
 
 
 def test_the_loss_is_differentiable_in_every_argument():
@@ -59,7 +64,9 @@ def test_the_loss_is_differentiable_in_every_argument():
         return jnp.average((points @ jnp.array([jnp.cos(theta), jnp.sin(theta)]) - r) ** 2, weights=weights)
 
     every = (0, 1, 2, 3)
-    assert_close(jax.jit(jax.hessian(line_mse, every))(*args), jax.jit(jax.hessian(plain, every))(*args), 1e-5)
+    assert_close(
+        jax.jit(jax.hessian(line_mse, every))(*args), jax.jit(jax.hessian(plain, every))(*args), 1e-5
+    )
 
 
 def test_the_loss_of_a_bad_set_is_nan_with_zero_gradient():
@@ -87,7 +94,10 @@ def test_float32_lines_30000_times_longer_than_thick(shape, weighted):
 @pytest.mark.parametrize("dtype", [np.float32, float])
 def test_sets_whose_sampled_rows_are_padding_or_outliers_go_again(dtype):
     rng = np.random.default_rng(1)
-    points, weights = cloud(rng, (3, 100, 10), (100, 0.1), offset=1e6).astype(dtype), np.ones((100, 10), dtype)
+    points, weights = (
+        cloud(rng, (3, 100, 10), (100, 0.1), offset=1e6).astype(dtype),
+        np.ones((100, 10), dtype),
+    )
     weights[::3, ::3], weights[1::7, ::3] = 0, 1e-30
     points[:, 1::7, ::3] = 3e7
     points[:, weights == 0] = np.nan
@@ -106,7 +116,10 @@ def test_a_float64_line_is_as_accurate_as_an_svd():
 
 def test_a_vertical_line_turned_a_degree_at_a_time():
     theta = np.radians(np.arange(360))
-    normal, along = np.stack([np.cos(theta), np.sin(theta)], -1), np.stack([-np.sin(theta), np.cos(theta)], -1)
+    normal, along = (
+        np.stack([np.cos(theta), np.sin(theta)], -1),
+        np.stack([-np.sin(theta), np.cos(theta)], -1),
+    )
     points = (3 * normal[:, None] + np.arange(10)[:, None] * along[:, None]).astype(np.float32)
     fit = fit_line(points)
     assert (fit[0].r, fit[0].theta, fit[0].mse, fit[0].slope) == (3, 0, 0, np.inf)
@@ -160,7 +173,9 @@ def test_the_covariance_matches_the_scatter(noise):
     for absolute_sigma in True, False:
         polar = fit.covariance(absolute_sigma=absolute_sigma).mean(0)
         np.testing.assert_allclose(polar, np.cov(fit.r, fit.theta), rtol=0.04)
-    np.testing.assert_allclose(fit.slope_intercept_covariance().mean(0), np.cov(fit.slope, fit.intercept), rtol=0.04)
+    np.testing.assert_allclose(
+        fit.slope_intercept_covariance().mean(0), np.cov(fit.slope, fit.intercept), rtol=0.04
+    )
 
 
 def test_two_points_leave_no_residual_to_give_the_noise():

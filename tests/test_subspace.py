@@ -32,26 +32,36 @@ def test_against_a_float64_svd(shape, order, dim, dtype, tolerance):
 
 
 @pytest.mark.parametrize(
-    "deviations", [(1, 1, 1e-3), (1, 1 + 1e-6, 0.999), (1, 1e-2, 1e-4), (1, 0.5, 0), (1, 0.2), (1, 1, 1, 1, 0.1)]
+    "deviations",
+    [(1, 1, 1e-3), (1, 1 + 1e-6, 0.999), (1, 1e-2, 1e-4), (1, 0.5, 0), (1, 0.2), (1, 1, 1, 1, 0.1)],
 )
 def test_float32_normals(deviations):
     rng, order = np.random.default_rng(0), len(deviations)
-    standard = np.linalg.qr(np.concatenate([np.ones((500, 20, 1)), rng.standard_normal((500, 20, order))], -1))[0]
-    points = (standard[..., 1:] * deviations @ np.linalg.qr(rng.standard_normal((500, order, order)))[0]).astype(np.float32)
+    standard = np.linalg.qr(
+        np.concatenate([np.ones((500, 20, 1)), rng.standard_normal((500, 20, order))], -1)
+    )[0]
+    points = (
+        standard[..., 1:] * deviations @ np.linalg.qr(rng.standard_normal((500, order, order)))[0]
+    ).astype(np.float32)
     fit, (mean, _, axes) = fit_plane(points), principal_axes(points)
     assert fit.ok.all()
     assert_close(fit.normal, axes[:, -1], 5e-7)
     np.testing.assert_allclose(fit.offset, (mean * axes[:, -1]).sum(-1), atol=1e-12)
 
 
-@pytest.mark.parametrize("deviations", [(1, 1e-6, 1e-11), (1, 1e-9, 1e-12), (1, 1, 1e-11), (1, 1e-3, 1e-9, 1e-12)])
+@pytest.mark.parametrize(
+    "deviations", [(1, 1e-6, 1e-11), (1, 1e-9, 1e-12), (1, 1, 1e-11), (1, 1e-3, 1e-9, 1e-12)]
+)
 def test_float64_is_as_accurate_as_an_svd(deviations):
     points = cloud(np.random.default_rng(0), (20,), deviations)
     with mpmath.workdps(60):
         exact = mpmath.matrix(points.tolist())
         centred = exact - mpmath.ones(20, 20) * exact / 20
         values, vectors = mpmath.eigsy(centred.T * centred / 20)
-    expected, normal = np.sqrt(np.array(values.tolist(), float)[::-1, 0]), np.array(vectors.tolist(), float)[:, 0]
+    expected, normal = (
+        np.sqrt(np.array(values.tolist(), float)[::-1, 0]),
+        np.array(vectors.tolist(), float)[:, 0],
+    )
     fit = fit_plane(points)
     assert fit.ok
     assert_close(np.sqrt(fit.variances), expected, 1e-15)
@@ -61,7 +71,9 @@ def test_float64_is_as_accurate_as_an_svd(deviations):
 def test_in_the_plane_all_three_fits_agree():
     points = cloud(np.random.default_rng(0), (20,), (2, 0.5))
     line, plane, subspace = fit_line(points), fit_plane(points), fit_subspace(points, dim=1)
-    assert_close((plane.normal, plane.offset, subspace.basis[0]), (line.normal, line.r, line.direction), 1e-15)
+    assert_close(
+        (plane.normal, plane.offset, subspace.basis[0]), (line.normal, line.r, line.direction), 1e-15
+    )
     assert_close((plane.stderr()[-1], np.hypot(*subspace.stderr()[:2])), tuple(line.stderr()), 1e-14)
 
 
@@ -81,7 +93,9 @@ def test_second_derivatives_at_a_tie_and_near_one(turned):
         plane = fit_plane(points)
         return plane.normal, plane.mse, plane.covariance(), fit_subspace(points, dim=2).project(points)
 
-    expected = derivative(lambda s: derivative(lambda t: outputs(points.astype(float) + (s + t) * direction.astype(float))))
+    expected = derivative(
+        lambda s: derivative(lambda t: outputs(points.astype(float) + (s + t) * direction.astype(float)))
+    )
     actual = jax.jit(jax.jacfwd(jax.jacfwd(lambda t: outputs(points + t * direction))))(np.float32(0))
     assert_close(actual, expected, 2e-6)
 

@@ -71,5 +71,10 @@ def test_float64_constants_inside_a_callers_jit_stay_float64():
 def test_small_fits_unroll_with_their_derivatives():
     """A step that the unroller does not know would fall back to the far slower `vmap`."""
     points = np.ones((1000, 9, 3), np.float32)
-    gradient = jax.grad(lambda p, w: sum(fit.distances(x).sum() for x, fit in ((p, fit_plane(p, w)), (p[..., :2], fit_line(p[..., :2], w)))), (0, 1))
+    gradient = jax.grad(
+        lambda p, w: sum(
+            fit.distances(x).sum() for x, fit in ((p, fit_plane(p, w)), (p[..., :2], fit_line(p[..., :2], w)))
+        ),
+        (0, 1),
+    )
     assert "dot_general" not in jax.jit(gradient).lower(points, points[..., 0]).as_text()

@@ -61,12 +61,14 @@ def descend_line(
 
     >>> descent = jaxfit.descend_line([[0, 1], [1, 3], [2, 4]], optimizer=optax.lbfgs(), steps=20)
     >>> print(f"{descent.mse:.5f} {descent.ok}")
-    0.01689 True
+    0.01679 True
     """
     points = as_points(points, dim=2)
     optimizer = _NEWTON_STEP if optimizer is None else optimizer
     if not isinstance(optimizer, optax.GradientTransformation):
-        raise TypeError(f"optimizer is {optimizer!r}, but must be an optax optimiser, such as optax.adam(0.1)")
+        raise TypeError(
+            f"optimizer is {optimizer!r}, but must be an optax optimiser, such as optax.adam(0.1)"
+        )
     if start is not None and not (isinstance(start, tuple | list) and len(start) == 2):
         raise TypeError(f"start is a {type(start).__name__}, but must be a pair (r, theta)")
     pair = jax.ShapeDtypeStruct((2,), np.float64)
@@ -123,7 +125,9 @@ def _scaled_problem(found: Summed, start: tuple[Array, Array] | None) -> tuple[A
     return divide(jnp.array([(xx - yy) / 2, xy]), size), first, length
 
 
-def _solve(points: Array, weights: Array | None, start: Any, captured: list[Array], descend: Traced) -> _Solution:
+def _solve(
+    points: Array, weights: Array | None, start: Any, captured: list[Array], descend: Traced
+) -> _Solution:
     rank, found = points.ndim - 2, summed([points], weights)
     d2_d3, first, length = per_fit(_scaled_problem, rank, found, start)
     scaled = vectorized(descend, rank)(captured, d2_d3, first)
@@ -132,16 +136,29 @@ def _solve(points: Array, weights: Array | None, start: Any, captured: list[Arra
     def mark(shared: tuple[Axes, Array], line: Array) -> tuple[Array, ...]:
         (axes, length), normal = shared, _normal(line[1])
         shift = line[0] * length
-        gap = (axes.variances[0] - axes.variances[1]) * (axes.frame[0] @ normal) ** 2 + (shift / axes.unit) ** 2
+        gap = (axes.variances[0] - axes.variances[1]) * (axes.frame[0] @ normal) ** 2 + (
+            shift / axes.unit
+        ) ** 2
         loss = (axes.variances[1] + gap) * axes.unit * axes.unit
-        return shift, line[1], jnp.where(gap >= 0, gap, jnp.inf), loss, jnp.array([shift + axes.mean @ normal, line[1]])
+        return (
+            shift,
+            line[1],
+            jnp.where(gap >= 0, gap, jnp.inf),
+            loss,
+            jnp.array([shift + axes.mean @ normal, line[1]]),
+        )
 
     shifts, thetas, gaps, losses, path = per_row(mark, rank, (axes, length), scaled)
     best = gaps.argmin(-1, keepdims=True)
-    shift, theta, gap = (jnp.nan_to_num(jnp.take_along_axis(x, best, -1)[..., 0], posinf=0, neginf=0) for x in (shifts, thetas, gaps))
+    shift, theta, gap = (
+        jnp.nan_to_num(jnp.take_along_axis(x, best, -1)[..., 0], posinf=0, neginf=0)
+        for x in (shifts, thetas, gaps)
+    )
     status = flag(axes.status, ~jnp.isfinite(first).all(-1), Status.INVALID)
     floor = max(resolution(points), 64 * EPS) ** 2 * axes.variances[..., 0]
-    status = flag(status, ~(gaps.min(-1) <= _TOLERANCE * axes.variances[..., 1] + floor), Status.NOT_CONVERGED)
+    status = flag(
+        status, ~(gaps.min(-1) <= _TOLERANCE * axes.variances[..., 1] + floor), Status.NOT_CONVERGED
+    )
     return _Solution(axes._replace(status=status), shift, theta, gap, losses[..., 1:], path)
 
 
@@ -157,7 +174,7 @@ def _vary(solution: _Solution, points: Array, weights: Array | None, *_: Any, **
 
 
 def _finish(solution: _Solution, *_: Any, **__: Any) -> LineDescent:
-    def line(axes: Axes, shift: Array, theta: Array, gap: Array) -> dict[str, Array]:
+    def line(axes: Axes, shift: Array, theta: Array, gap: Array) -> dict[str, Any]:
         (_, covariance, status), normal = axes.split(1), _normal(theta)
         loss = known(axes.variances[1] + gap, variance_across(axes, normal))
         axes = axes._replace(mean=axes.mean + shift * normal)
@@ -169,5 +186,11 @@ def _finish(solution: _Solution, *_: Any, **__: Any) -> LineDescent:
 
 
 _descend_line = staged(
-    _solve, _vary, _finish, POINTS, WEIGHTS, Argument("start", 0, False), Argument("the optimizer", None, False)
+    _solve,
+    _vary,
+    _finish,
+    POINTS,
+    WEIGHTS,
+    Argument("start", 0, False),
+    Argument("the optimizer", None, False),
 )

@@ -1,7 +1,6 @@
 """The orthogonal line in the plane, and the loss of any line."""
 
-import functools
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -87,7 +86,7 @@ class LineFit(Flat, Surface):
         return super(LineFit, self._replace(theta=theta, r=jnp.where(wraps, -self.r, self.r)))._closed(dtype)
 
 
-def line_fields(axes: Axes, direction: Array, mse: Array) -> dict[str, Array]:
+def line_fields(axes: Axes, direction: Array, mse: Array) -> dict[str, Any]:
     """The fields of the line through the mean whose `direction` has its last non-zero component positive."""
     x, y = direction
     normal = jnp.where(x > 0, jnp.array([-y, x]), jnp.array([y, 0 - x]))
@@ -99,7 +98,9 @@ def _angle(cos: Array, sin: Array) -> Array:
     """`atan2` on the upper half of the unit circle, by a series, since XLA's does not vectorise."""
     run = jnp.abs(cos)
     tan = jnp.minimum(run, sin) / (1 + jnp.maximum(run, sin))  # Of half the angle to the nearest axis.
-    series = functools.reduce(lambda rest, k: 2 / k - tan * tan * rest, range(41, 0, -2), 0.0)
+    series = jnp.zeros(())
+    for power in range(41, 0, -2):
+        series = 2 / power - tan * tan * series
     acute = jnp.where(sin <= run, tan * series, np.pi / 2 - tan * series)
     return known(jnp.where(cos < 0, np.pi - acute, acute), jnp.arctan2(sin, cos))
 
@@ -144,7 +145,9 @@ def line_mse(r: ArrayLike, theta: ArrayLike, points: ArrayLike, weights: ArrayLi
     5.000
     """
     points = as_points(points, dim=2)
-    return _line_mse(points, as_weights(weights, points.shape[-2]), as_array("r", r), as_array("theta", theta))
+    return _line_mse(
+        points, as_weights(weights, points.shape[-2]), as_array("r", r), as_array("theta", theta)
+    )
 
 
 @axes_kernel(Argument("r", 0, is_data=False), Argument("theta", 0, is_data=False))

@@ -1,6 +1,7 @@
 """What all fitted shapes share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,7 +27,9 @@ class Shape(Fit):
         return self._on_points(type(self)._project, points)
 
     def _with_noise(self, absolute_sigma: bool, fn: Callable[[Array], Array]) -> Array:
-        return jnp.where(self.status == Status.DEGENERATE.value, jnp.inf, super()._with_noise(absolute_sigma, fn))
+        return jnp.where(
+            self.status == Status.DEGENERATE.value, jnp.inf, super()._with_noise(absolute_sigma, fn)
+        )
 
     def _on_points(self, method: Callable[..., Array], points: ArrayLike) -> Array:
         return self._evaluate(method, (POINTS, as_points(points, self._dimension())))
@@ -61,7 +64,7 @@ class Flat(Shape):
     centroid: Array
     """The weighted mean `(..., d)` of the points."""
     _summary: Array
-    """The total weight, the degrees of freedom, a length, and `mse` over its square: all in float32's range."""
+    """The total weight, the degrees of freedom, a length, and `mse` in units of its square."""
 
     def _dimension(self) -> int:
         return self.centroid.shape[-1]
@@ -74,9 +77,9 @@ class Flat(Shape):
         return weight, mse * unit * unit, dof
 
 
-def flat_fields(axes: Axes, dim: int, left_out: Array) -> dict[str, Array]:
+def flat_fields(axes: Axes, dim: int, left_out: Array) -> dict[str, Any]:
     """The fields of a `Flat` of `dim` dimensions that leaves out this much variance, in the axes' unit."""
-    dof = (axes.count - dim - 1) * (len(axes.mean) - dim)
+    dof = (axes.rows - dim - 1) * (len(axes.mean) - dim)
     summary = jnp.array([axes.weight, dof, axes.unit, left_out])
     return {"centroid": axes.mean, "mse": left_out * axes.unit * axes.unit, "_summary": summary}
 

@@ -1,7 +1,5 @@
 """Planes and subspaces in any dimension."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -77,7 +75,9 @@ class SubspaceFit(Flat):
         return jnp.kron(jnp.diag(variances), np.eye(len(self.centroid)) - self._span.T @ self._span)
 
 
-def fit_plane(points: ArrayLike, weights: ArrayLike | None = None, *, toward: ArrayLike | None = None) -> PlaneFit:
+def fit_plane(
+    points: ArrayLike, weights: ArrayLike | None = None, *, toward: ArrayLike | None = None
+) -> PlaneFit:
     """Fit the hyperplane that minimises the weighted mean squared orthogonal distance to points.
 
     Args:

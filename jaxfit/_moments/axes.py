@@ -15,7 +15,7 @@ from jaxfit._kernel import POINTS, WEIGHTS, Argument, Kernel
 from jaxfit._moments.centre import Centred, Summed, power_of_two, summed
 from jaxfit._moments.gram import Sums, weighted_sums
 from jaxfit._numerics.batches import CHUNK, fold_rows, in_chunks
-from jaxfit._numerics.derivatives import divide, known, sqrt
+from jaxfit._numerics.derivatives import divide, known
 from jaxfit._numerics.eigen import CLOSED_FORM, decouple, diagonal, eigh, symmetric
 from jaxfit._numerics.loops import per_fit, per_row, sum_rows
 from jaxfit._numerics.rules import Function
@@ -27,7 +27,7 @@ class Axes(NamedTuple):
     """One point set in its own frame. Derivatives hold that frame and its `unit` fixed."""
 
     weight: Array
-    count: Array
+    rows: Array
     mean: Array
     frame: Array
     """The principal axes as rows, from the longest to the shortest."""
@@ -67,7 +67,9 @@ class Axes(NamedTuple):
         """
         inside, resolved = np.arange(len(self.mean)) < dim, self.resolved()
         turn, covariance = decouple(self.covariance, jnp.where(inside[:, None] != inside, resolved, False))
-        status = self.status if inside.all() else flag(self.status, ~resolved[dim - 1, dim], Status.DEGENERATE)
+        status = (
+            self.status if inside.all() else flag(self.status, ~resolved[dim - 1, dim], Status.DEGENERATE)
+        )
         return known(self.frame, turn @ self.frame), covariance, status
 
     def principal(self) -> tuple[Array, Array]:
@@ -85,11 +87,17 @@ def axes_kernel(*arguments: Argument) -> Callable[[Function], Kernel]:
     def decorate(fn: Function) -> Kernel:
         @functools.wraps(fn)
         def run(points: Array, weights: Array | None, *args: Any, **options: Any) -> Any:
-            last_step = _all_but_last_step(summed([points], weights), points, weights)  # It joins the loop of `fn`.
-            return per_fit(lambda step, *args: fn(step(), *args, **options), points.ndim - 2, last_step, *args)
+            last_step = _all_but_last_step(
+                summed([points], weights), points, weights
+            )  # It joins the loop of `fn`.
+            return per_fit(
+                lambda step, *args: fn(step(), *args, **options), points.ndim - 2, last_step, *args
+            )
 
         def finish(axes: Axes, points: Array, weights: Array | None, *args: Any, **options: Any) -> Any:
-            return per_fit(functools.partial(fn, **options), points.ndim - 2, vary_axes(axes, points, weights), *args)
+            return per_fit(
+                functools.partial(fn, **options), points.ndim - 2, vary_axes(axes, points, weights), *args
+            )
 
         return Kernel(run, (POINTS, WEIGHTS, *arguments), (solve, finish))
 
@@ -110,7 +118,9 @@ def _all_but_last_step(found: Summed, points: Array, weights: Array | None) -> P
     if order > CLOSED_FORM:
         return Partial(lambda axes: axes, in_chunks(_by_svd, (rough, points, weights), rank))
     shares = weights if weights is None else per_row(Axes.share, rank, rough, weights)
-    sums = weighted_sums(lambda axes, point: axes.frame @ axes.offset(point), order, rank, rough, points, shares)
+    sums = weighted_sums(
+        lambda axes, point: axes.frame @ axes.offset(point), order, rank, rough, points, shares
+    )
     return Partial(_refined, rough, sums)
 
 
@@ -119,7 +129,9 @@ def _of_moments(moments: Centred, solve: bool = True) -> Axes:
     trace, largest = diagonal(covariance).sum(), moments.scale.max()
     size = jnp.where(trace > 0, power_of_two(jnp.sqrt(trace)), 1)
     variances, frame = eigh(covariance * (1 / size) ** 2) if solve else (unset, covariance)
-    return Axes(moments.weight, moments.count, moments.mean, frame, variances, size * largest, unset, moments.status)
+    return Axes(
+        moments.weight, moments.rows, moments.mean, frame, variances, size * largest, unset, moments.status
+    )
 
 
 def _refined(axes: Axes, sums: Sums) -> Axes:
@@ -139,7 +151,9 @@ def _by_svd(axes: Axes, points: Array, weights: Array | None) -> Axes:
         return jnp.where(share > 0, jnp.sqrt(share) * jnp.append(1, axes.offset(point)), 0)
 
     def absorb(triangle: Array, points: Array, weights: Array) -> Array:
-        return jnp.linalg.qr(jnp.concatenate([per_row(row, rank, axes, points, weights), triangle], -2), mode="r")
+        return jnp.linalg.qr(
+            jnp.concatenate([per_row(row, rank, axes, points, weights), triangle], -2), mode="r"
+        )
 
     def finish(axes: Axes, triangle: Array) -> Axes:
         _, deviations, frame = jnp.linalg.svd(triangle[1:, 1:])
@@ -147,7 +161,9 @@ def _by_svd(axes: Axes, points: Array, weights: Array | None) -> Axes:
         return _judged(axes._replace(mean=mean, frame=frame, variances=deviations**2), EPS, squared=False)
 
     empty = jnp.zeros((*axes.status.shape, order, order))
-    return per_fit(finish, rank, axes, fold_rows(absorb, empty, rank, points, weights, max(CHUNK // order, order)))
+    return per_fit(
+        finish, rank, axes, fold_rows(absorb, empty, rank, points, weights, max(CHUNK // order, order))
+    )
 
 
 def _judged(axes: Axes, eps: float, squared: bool) -> Axes:
@@ -156,12 +172,19 @@ def _judged(axes: Axes, eps: float, squared: bool) -> Axes:
     deviations = jnp.sqrt(variances)
     longest = deviations[0]
     # The SVD finds each deviation to about EPS. A covariance gives only their squares to that.
-    error = 8 * EPS * longest * (divide(longest, deviations + EPS**0.5 * longest) if squared else jnp.ones(len(variances)))
+    error = (
+        8
+        * EPS
+        * longest
+        * (divide(longest, deviations + EPS**0.5 * longest) if squared else jnp.ones(len(variances)))
+    )
     rounding = 2 * eps * longest + jnp.abs(axes.frame) @ jnp.abs(axes.mean * (eps / 2 / axes.unit))
     steps = deviations[:-1] - deviations[1:]
     gaps = jnp.minimum(jnp.append(jnp.inf, steps), jnp.append(steps, jnp.inf))
     frame = positive(axes.frame, jnp.minimum(divide(error, gaps, 1.0), 1e-9))
-    return axes._replace(frame=frame, variances=variances, blur=rounding + error * (1 + jnp.sqrt(axes.count) / 8))
+    return axes._replace(
+        frame=frame, variances=variances, blur=rounding + error * (1 + jnp.sqrt(axes.rows) / 8)
+    )
 
 
 def positive(vectors: Array, error: Array) -> Array:

@@ -32,7 +32,7 @@ class Centred(NamedTuple):
     """The moments of one set of weighted rows. All are finite, and those of a failed set are zero."""
 
     weight: Array
-    count: Array
+    rows: Array
     mean: Array
     covariance: Array
     """In units of `outer(scale, scale)`."""
@@ -57,13 +57,14 @@ class Summed(NamedTuple):
     def centred(self) -> Centred:
         """The moments of one set."""
         weight, count, _, second = self.sums
-        finite = jnp.isfinite(weight + count + diagonal(second).sum())
-        status = flag(flag(jnp.int32(0), count == 0, Status.EMPTY), ~finite, Status.INVALID)
+        valid = jnp.isfinite(weight + diagonal(second).sum()) & (count >= 0)
+        status = flag(flag(jnp.int32(0), count == 0, Status.EMPTY), ~valid, Status.INVALID)
         scale = jnp.ones_like(self.origin) if self.scale is None else self.scale
         shift, covariance = self.sums.mean_and_covariance()
         weight = weight if self.weight_scale is None else weight * self.weight_scale
         moments = weight, count, (self.origin + shift) * scale, covariance
-        return Centred(*(jnp.where(has_values(status), x, 0) for x in moments), scale, status)
+        weight, count, mean, covariance = (jnp.where(has_values(status), x, 0) for x in moments)
+        return Centred(weight, count, mean, covariance, scale, status)
 
 
 def join(row: Table) -> Array:
@@ -79,11 +80,15 @@ def summed(table: Table, weights: Array | None) -> Summed:
     if math.prod(batch_shape((table, weights), rank + 1)) <= _TINY:
         return careful(table, weights)
     probes = np.linspace(0, length - 1, min(length, 4)).astype(int)
-    rows = [jax.tree.map(lambda x, i=i: lax.index_in_dim(x, i, rank, False), (table, weights)) for i in probes]
+    rows = [
+        jax.tree.map(lambda x, i=i: lax.index_in_dim(x, i, rank, False), (table, weights)) for i in probes
+    ]
     found = _about(per_fit(_mean_of_few, rank, rows), table, weights)
     if has_float64:
-        hard = per_fit(lambda s: (_is_far(s.sums) | _is_extreme(s)) & (s.sums.count > 0), rank, found)
-        found = found._replace(scale=jnp.ones_like(found.origin), weight_scale=jnp.ones_like(found.sums.weight))
+        hard = per_fit(lambda s: (_is_far(s.sums) | _is_extreme(s)) & (s.sums.rows > 0), rank, found)
+        found = found._replace(
+            scale=jnp.ones_like(found.origin), weight_scale=jnp.ones_like(found.sums.weight)
+        )
         return redo(hard, careful, (table, weights), found)
     if weights is None and length <= 4 * _FAR:  # The mean of four of so few points cannot be far.
         return found
@@ -91,7 +96,9 @@ def summed(table: Table, weights: Array | None) -> Summed:
 
 
 def _about(origin: Array, table: Table, weights: Array | None) -> Summed:
-    sums = weighted_sums(lambda origin, row: join(row) - origin, origin.shape[-1], origin.ndim - 1, origin, table, weights)
+    sums = weighted_sums(
+        lambda origin, row: join(row) - origin, origin.shape[-1], origin.ndim - 1, origin, table, weights
+    )
     return Summed(sums, origin)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxfit._numerics.batches import CHUNK, batch_shape, fold_rows, in_chunks, vectorized
@@ -17,10 +18,10 @@ _NARROW = 17  # More columns have too many products to unroll, and go to a matri
 
 
 class Sums(NamedTuple):
-    """The sums of `w`, `w > 0`, `w x` and `w outer(x, x)`. The count is NaN if a weight is negative."""
+    """The sums of `w`, `w > 0`, `w x` and `w outer(x, x)`. The count is negative if a weight is."""
 
     weight: Array
-    count: Array
+    rows: Array
     first: Array
     second: Array
 
@@ -31,7 +32,9 @@ class Sums(NamedTuple):
         return mean, self.second * inverse - jnp.outer(mean, mean)
 
 
-def weighted_sums(row: Callable[[Any, Any], Array], order: int, rank: int, shared: Any, data: Any, weights: Array | None) -> Sums:
+def weighted_sums(
+    row: Callable[[Any, Any], Array], order: int, rank: int, shared: Any, data: Any, weights: Array | None
+) -> Sums:
     """The sums of `x = row(shared, data)`, of length `order`. A row of zero weight adds nothing, even NaN."""
 
     def terms(shared: Any, data: Any, w: Array | None) -> Sums:
@@ -45,7 +48,9 @@ def weighted_sums(row: Callable[[Any, Any], Array], order: int, rank: int, share
     def by_matrix_product(shared: Any, data: Any, weights: Array | None) -> Sums:
         def add(carry: tuple[Array, Array], data: Any, w: Array) -> tuple[Array, Array]:
             w, count = _weight_and_count(w)
-            rows = vectorized(lambda shared, *xs: jax.vmap(functools.partial(scaled, shared))(*xs), rank)(shared, data, w)
+            rows = vectorized(lambda shared, *xs: jax.vmap(functools.partial(scaled, shared))(*xs), rank)(
+                shared, data, w
+            )
             return carry[0] + rows.mT @ rows, carry[1] + count.sum(-1)
 
         batch = batch_shape((shared, data, weights), rank)
@@ -60,4 +65,6 @@ def weighted_sums(row: Callable[[Any, Any], Array], order: int, rank: int, share
 
 def _weight_and_count(weights: Any) -> tuple[Array, Array]:
     w = jnp.asarray(weights, float)
-    return w, jnp.where(w > 0, 1.0, jnp.where(w == 0, 0.0, jnp.nan))
+    if jnp.result_type(weights) != np.float64:  # A product is cheaper than a second test, and as telling.
+        return w, jnp.where(w > 0, 1.0, w * 2.0**800)
+    return w, jnp.where(w > 0, 1.0, jnp.where(w == 0, 0.0, -jnp.inf))

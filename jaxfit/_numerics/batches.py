@@ -102,7 +102,9 @@ def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
 
     def step(i: Array, out: T) -> T:
         start = jnp.minimum(i * size, length - size)  # The last part overlaps the one before.
-        return jax.tree.map(lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, axis), out, part(start))
+        return jax.tree.map(
+            lambda whole, x: lax.dynamic_update_slice_in_dim(whole, x, start, axis), out, part(start)
+        )
 
     # What the batch shares comes out with length one, and each part overwrites it.
     out = jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), jax.eval_shape(fn, *args))
@@ -119,7 +121,9 @@ def fold_rows(fn: Callable[..., T], start: T, rank: int, data: Any, weights: Arr
     size = -(-length // blocks)
 
     def step(i: Array, carry: T) -> T:
-        first = jnp.minimum(i * size, length - size)  # Where the last block overlaps, its rows lose their weight.
+        first = jnp.minimum(
+            i * size, length - size
+        )  # Where the last block overlaps, its rows lose their weight.
         block, w = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size, rank), (data, weights))
         return fn(carry, block, jnp.where(first + jnp.arange(size) < i * size, 0, w))
 

@@ -20,10 +20,12 @@ class Traced:
     tree: Any
 
     def __call__(self, captured: list[Array], *args: Any) -> Any:
-        return jax.tree.unflatten(self.tree, jax.core.eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(args)))
+        return jax.tree.unflatten(
+            self.tree, jax.core.eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(args))
+        )
 
 
-def trace(fn: Function, static: Hashable, *shapes: Any) -> tuple[Traced, list[Array], Any]:
+def trace(fn: Function, static: Hashable, *shapes: Any) -> tuple[Traced, list[Any], Any]:
     """Trace `fn(static, *shapes)`. Return it, the arrays that it captured, and the shape of its result."""
     with wide():
         closed, out = jax.make_jaxpr(fn, static_argnums=0, return_shape=True)(static, *shapes)

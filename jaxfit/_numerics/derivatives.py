@@ -36,7 +36,7 @@ def implicit(condition: Callable[[T], T], root: T, solve: Callable[[T], T]) -> T
     return lax.custom_root(condition, root, lambda _, x: x, tangent_solve)
 
 
-def divide(a: Any, b: Array, by_zero: Any = 0.0) -> Array:
+def divide(a: Any, b: Any, by_zero: Any = 0.0) -> Array:
     """`a / b`, or the constant `by_zero` where `b` is zero, with finite derivatives."""
     return jnp.where(b == 0, lax.stop_gradient(by_zero), a / jnp.where(b == 0, 1, b))
 

@@ -53,7 +53,8 @@ def _three_by_three(matrix: Array) -> tuple[Array, Array]:
     plane = jnp.array([u, [y * u[2] - z * u[1], z * u[0] - x * u[2], x * u[1] - y * u[0]]])
     values, turn = _two_by_two(plane @ matrix @ plane.T)
     values, vectors = jnp.append(values, apart @ matrix @ apart), jnp.vstack([turn @ plane, apart])
-    return tuple(jnp.where(is_largest, jnp.concatenate([x[2:], x[:2]]), x) for x in (values, vectors))
+    values, vectors = (jnp.where(is_largest, jnp.concatenate([x[2:], x[:2]]), x) for x in (values, vectors))
+    return values, vectors
 
 
 def _isolated_eigenvector(matrix: Array) -> tuple[Array, Array]:
@@ -75,7 +76,12 @@ def _isolated_eigenvector(matrix: Array) -> tuple[Array, Array]:
 
 
 def _adjugate(m: Array) -> Array:
-    return jnp.array([[m[i - 2, j - 2] * m[i - 1, j - 1] - m[i - 2, j - 1] * m[i - 1, j - 2] for j in range(3)] for i in range(3)])
+    return jnp.array(
+        [
+            [m[i - 2, j - 2] * m[i - 1, j - 1] - m[i - 2, j - 1] * m[i - 1, j - 2] for j in range(3)]
+            for i in range(3)
+        ]
+    )
 
 
 @jax.custom_jvp

@@ -48,8 +48,10 @@ def sum_rows(fn: Function, rank: int, shared: Any, *rows: Any) -> Any:
 def _loop(fn: Function, args: tuple, rank: int, lead: Shape) -> Any:
     operands, tree = jax.tree.flatten(args)
     flat = jax.jit(lambda *xs: fn(*jax.tree.unflatten(tree, xs)))
-    out = jax.tree.structure(flat.eval_shape(*_cores(operands, rank)))
-    return jax.tree.unflatten(out, _loop_p.bind(*operands, fn=flat, rank=rank, leads=(lead,) * out.num_leaves))
+    out: Any = jax.tree.structure(flat.eval_shape(*_cores(operands, rank)))
+    return jax.tree.unflatten(
+        out, _loop_p.bind(*operands, fn=flat, rank=rank, leads=(lead,) * out.num_leaves)
+    )
 
 
 def _cores(operands: Sequence[Any], rank: int) -> list[jax.ShapeDtypeStruct]:
@@ -62,7 +64,9 @@ def _abstract_eval(*avals: Any, fn: Any, rank: int, leads: Sequence[Shape]) -> l
     return [jax.core.ShapedArray(lead + x.shape, x.dtype) for lead, x in zip(leads, cores)]
 
 
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], fn: Any, rank: int, leads: Sequence[Shape]) -> Any:
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Any], fn: Any, rank: int, leads: Sequence[Shape]
+) -> Any:
     def bind(derived: Function, xs: list[Any], places: list[int]) -> Sequence[Array]:
         return _loop_p.bind(*xs, fn=jax.jit(derived), rank=rank, leads=tuple(leads[i] for i in places))
 
@@ -81,7 +85,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Any, rank: int, **
 def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Any, rank: int, leads: Sequence[Shape]) -> Any:
     operands = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
     size = batch_shape(operands, 1)
-    return _loop_p.bind(*operands, fn=fn, rank=rank + 1, leads=tuple(size + x for x in leads)), [0] * len(leads)
+    return _loop_p.bind(*operands, fn=fn, rank=rank + 1, leads=tuple(size + x for x in leads)), [0] * len(
+        leads
+    )
 
 
 def _lower(*operands: Array, fn: Any, rank: int, leads: Sequence[Shape], platform: str) -> list[Array]:
@@ -92,9 +98,14 @@ def _lower(*operands: Array, fn: Any, rank: int, leads: Sequence[Shape], platfor
         program = Unrolled(traced)
     except TooLarge:
         out = jax.tree.leaves(vectorized(fn, rank)(*operands))
-        return [jnp.broadcast_to(x, full + x.shape[rank:]).sum(axes, x.dtype, keepdims=True) for x, axes in zip(out, summed)]
+        return [
+            jnp.broadcast_to(x, full + x.shape[rank:]).sum(axes, x.dtype, keepdims=True)
+            for x, axes in zip(out, summed)
+        ]
 
-    source = {scalar: (x, i) for x, array in zip(operands, program.inputs) for i, scalar in enumerate(array.flat)}
+    source = {
+        scalar: (x, i) for x, array in zip(operands, program.inputs) for i, scalar in enumerate(array.flat)
+    }
     arguments = [_entry(*source[scalar], rank) for scalar in program.arguments]
     heavy = platform == "cpu" and not any(summed) and _is_heavy(program, arguments, full)
     values = dict(zip(program.results, _one_loop(program, arguments, full) if heavy else program(arguments)))
@@ -162,10 +173,16 @@ def _one_loop(program: Unrolled, arguments: Sequence[Array], full: Shape) -> lis
     def combine(a: list[Array], b: list[Array]) -> list[Array]:
         tag, *slots = map(functools.partial(lax.select, lax.eq(b[0], initial)), a, b)
         is_raw, results = lax.eq(tag, raw), pack(program(unpack(slots, program.arguments)))
-        return [*map(functools.partial(lax.select, is_raw), [done, *results], [tag, *slots]), *slots[len(results) :]]
+        return [
+            *map(functools.partial(lax.select, is_raw), [done, *results], [tag, *slots]),
+            *slots[len(results) :],
+        ]
 
-    zeros = [np.float64(0)] * width
-    pairs = [lax.broadcast_in_dim(x, (*full, 2), range(x.ndim)) for x in [raw, *pack(arguments), *zeros[len(arguments) :]]]
+    zeros: list[Any] = [np.float64(0)] * width
+    pairs = [
+        lax.broadcast_in_dim(x, (*full, 2), range(jnp.ndim(x)))
+        for x in [raw, *pack(arguments), *zeros[len(arguments) :]]
+    ]
     # The barrier uses every output. StableHLO's search for unused ones takes time exponential in the body.
     out = lax.optimization_barrier(lax.reduce(pairs, [initial, *zeros], combine, (len(full),)))
     return unpack(out[1:], program.results)

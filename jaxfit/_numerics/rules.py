@@ -18,7 +18,9 @@ def _substitute(items: Sequence[Any], places: Sequence[int], values: Sequence[An
     return [new.get(i, x) for i, x in enumerate(items)]
 
 
-def push_forward(fn: Function, operands: Sequence[Any], tangents: Sequence[Any], out: Sequence[Any], bind: Bind) -> list[Any]:
+def push_forward(
+    fn: Function, operands: Sequence[Any], tangents: Sequence[Any], out: Sequence[Any], bind: Bind
+) -> list[Any]:
     """The tangents of `out`, which is `fn(*operands)`. The places given to `bind` are those in `out`."""
     moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero]
     smooth = [i for i, x in enumerate(out) if jnp.issubdtype(x.dtype, jnp.floating)]
@@ -35,7 +37,9 @@ def push_forward(fn: Function, operands: Sequence[Any], tangents: Sequence[Any],
     return _substitute(zeros, smooth, bind(derived, [*operands, *(tangents[i] for i in moving)], smooth))
 
 
-def pull_back(fn: Function, operands: Sequence[Any], cotangents: Sequence[Any], bind: Bind, rank: int = 0) -> list[Any]:
+def pull_back(
+    fn: Function, operands: Sequence[Any], cotangents: Sequence[Any], bind: Bind, rank: int = 0
+) -> list[Any]:
     """The cotangents of the linear operands, whose places `bind` is given. `fn` lacks `rank` leading axes."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     fixed = [i for i in range(len(operands)) if i not in linear]

@@ -21,7 +21,6 @@ from jax.interpreters import ad, batching, mlir
 from jaxfit._numerics.batches import batch_shape, in_parts, vectorized
 from jaxfit._numerics.rules import Function, pull_back, push_forward
 
-
 # A solver's scratch rivals the size of short sets. On a CPU, it is reused for one part of them after another.
 _SHORT, _FITS_AT_ONCE = 256, 2**15
 
@@ -75,7 +74,9 @@ def _outputs(fn: Function, operands: Sequence[Any]) -> Any:
         return jax.eval_shape(fn, *operands)
 
 
-def _bind(fn: Function, operands: Sequence[Any], rank: int, broadcasts: bool = False, stages: Any = None) -> Any:
+def _bind(
+    fn: Function, operands: Sequence[Any], rank: int, broadcasts: bool = False, stages: Any = None
+) -> Any:
     fn = jax.jit(fn)  # One trace serves shapes and lowering.
     out = _sealed_p.bind(*operands, fn=fn, rank=rank, broadcasts=broadcasts, stages=stages)
     return jax.tree.unflatten(jax.tree.structure(_outputs(fn, [jax.typeof(x) for x in operands])), out)
@@ -94,7 +95,15 @@ def _impl(*operands: Array, **params: Any) -> Any:
         return jax.jit(functools.partial(_sealed_p.bind, **params))(*operands)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, fn: Function, rank: int, stages: Any, chunked: bool = False, **_: Any) -> Any:
+def _lower(
+    ctx: Any,
+    *operands: Any,
+    fn: Function,
+    rank: int,
+    stages: Any,
+    chunked: bool = False,
+    **_: Any,
+) -> Any:
     def whole(*xs: Array) -> list[Array]:
         return jax.tree.leaves(fn(*xs))
 
@@ -102,25 +111,33 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, fn: Function, rank: in
     short = sum(x.size for x in ctx.avals_in) <= _SHORT * fits
     parts = fits // _FITS_AT_ONCE if chunked and stages and short else 1
     with wide():
-        return mlir.lower_fun(lambda *xs: in_parts(whole, xs, rank, parts), multiple_results=True)(ctx, *operands)
+        return mlir.lower_fun(lambda *xs: in_parts(whole, xs, rank, parts), multiple_results=True)(
+            ctx, *operands
+        )
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Function, rank: int, broadcasts: bool, stages: Any) -> Any:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[Any], fn: Function, rank: int, broadcasts: bool, stages: Any
+) -> Any:
     operands = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
     fn = fn if broadcasts else jax.jit(vectorized(fn, 1))
     out = _sealed_p.bind(*operands, fn=fn, rank=rank + 1, broadcasts=broadcasts, stages=stages)
     return [x[0] if len(x) == 1 else x for x in out], [None if len(x) == 1 else 0 for x in out]
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], fn: Function, rank: int, broadcasts: bool, stages: Any) -> Any:
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], fn: Function, rank: int, broadcasts: bool, stages: Any
+) -> Any:
     if stages:
-        fn, solution = _solve_apart(*stages, operands, rank)
+        fn, solution = _solve_apart(stages[0], stages[1], operands, rank)
         operands = [*operands, *solution]
     out = _sealed_p.bind(*operands, fn=fn, rank=rank, broadcasts=broadcasts, stages=None)
     return out, push_forward(fn, operands, tangents, out, lambda derived, xs, _: _bind(derived, xs, rank))
 
 
-def _solve_apart(solve: Function, finish: Function, operands: Sequence[Any], rank: int) -> tuple[Function, list[Array]]:
+def _solve_apart(
+    solve: Function, finish: Function, operands: Sequence[Any], rank: int
+) -> tuple[Function, list[Array]]:
     """Bind the solver alone. Return its solution as bits, and `finish` as a function of operands and bits."""
     operands, solve = lax.stop_gradient(list(operands)), jax.jit(solve)
     shapes, tree = jax.tree.flatten(_outputs(solve, [jax.typeof(x) for x in operands]))

@@ -17,10 +17,34 @@ from jax.extend.core import Literal, primitives
 _LARGEST_ARRAY = 400
 _MOST_STEPS = 3000  # About a second of compilation.
 
-_FOLDED = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")}
+_FOLDED = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+}
 _FOLDED |= {"and": operator.and_, "or": operator.or_, "not": operator.invert}
-_ELEMENTWISE = {*_FOLDED, "abs", "atan", "atan2", "bitcast_convert_type", "convert_element_type", "cos", "div", "exp"}
-_ELEMENTWISE |= {"integer_pow", "is_finite", "log", "max", "min", "rsqrt", "select_n", "sign", "sin", "sqrt", "square"}
+_ELEMENTWISE = {
+    *_FOLDED,
+    "abs",
+    "atan",
+    "atan2",
+    "bitcast_convert_type",
+    "convert_element_type",
+    "cos",
+    "div",
+    "exp",
+}
+_ELEMENTWISE |= {
+    "integer_pow",
+    "is_finite",
+    "log",
+    "max",
+    "min",
+    "rsqrt",
+    "select_n",
+    "sign",
+    "sin",
+    "sqrt",
+    "square",
+}
 _REDUCTIONS = {"sum": "add", "max": "max", "min": "min", "and": "and", "or": "or"}
 
 
@@ -34,7 +58,9 @@ def _pad(x: np.ndarray, fill: np.ndarray, padding_config: tuple) -> np.ndarray:
         length = before + after + max(0, (between + 1) * x.shape[axis] - between)
         source = np.full(length, -1)
         source[places[(places >= 0) & (places < length)]] = np.flatnonzero((places >= 0) & (places < length))
-        x = np.concatenate([x, np.broadcast_to(fill, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis).take(source, axis)
+        x = np.concatenate([x, np.broadcast_to(fill, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis).take(
+            source, axis
+        )
     return x
 
 
@@ -44,7 +70,9 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "copy": lambda x: x,
     "iota": lambda dtype, shape, dimension, **_: np.indices(shape, dtype)[dimension],
     "pad": _pad,
-    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(
+        new_sizes
+    ),
     "rev": lambda x, dimensions: np.flip(x, dimensions),
     "slice": lambda x, start_indices, limit_indices, strides: x[
         (*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)
@@ -74,9 +102,13 @@ class Unrolled:
 
     def __init__(self, traced: Any) -> None:
         self._steps: dict[tuple, Scalar] = {}
-        self.inputs = [_elementwise(lambda _, a=a: Scalar(a.dtype), np.empty(_small(a))) for a in traced.in_avals]
+        self.inputs = [
+            _elementwise(lambda _, a=a: Scalar(a.dtype), np.empty(_small(a))) for a in traced.in_avals
+        ]
         self.outputs = self._call(traced, self.inputs)
-        self.results = list(dict.fromkeys(x for out in self.outputs for x in out.flat if isinstance(x, Scalar)))
+        self.results = list(
+            dict.fromkeys(x for out in self.outputs for x in out.flat if isinstance(x, Scalar))
+        )
         """The distinct scalars of the outputs."""
         live = set(self.results)
         for step in reversed(self._steps.values()):
@@ -125,12 +157,18 @@ class Unrolled:
         if name in _MOVES:
             return _MOVES[name](*args, **params)
         if name in _ELEMENTWISE:
-            return _elementwise(functools.partial(self._step, eqn.primitive, tuple(params.items()), dtype), *args)
+            return _elementwise(
+                functools.partial(self._step, eqn.primitive, tuple(params.items()), dtype), *args
+            )
         if name == "add_any":
             return _elementwise(step("add"), *args)
         if name.removeprefix("reduce_") in _REDUCTIONS:
             return reduce(_REDUCTIONS[name.removeprefix("reduce_")], args[0], params["axes"])
-        if name == "dot_general" and args[0].size and eqn.invars[0].aval.dtype == eqn.invars[1].aval.dtype == dtype:
+        if (
+            name == "dot_general"
+            and args[0].size
+            and eqn.invars[0].aval.dtype == eqn.invars[1].aval.dtype == dtype
+        ):
             a, b = map(_batch_free_inner, args, *params["dimension_numbers"])
             products = _elementwise(step("mul"), a[:, :, None], b[:, None])
             return reduce("add", products, (3,)).reshape(eqn.outvars[0].aval.shape)
@@ -155,9 +193,13 @@ class Unrolled:
         if name == "select_n" and len(set(keys[1:])) == 1:
             return args[1]
         zero, one = ([fixed and x == value for x, fixed in zip(args, constant)] for value in (0, 1))
-        if name in ("mul", "div") and zero[0] or name in ("add", "sub") and zero[1] or name in ("mul", "div") and one[1]:
+        if (
+            (name in ("mul", "div") and zero[0])
+            or (name in ("add", "sub") and zero[1])
+            or (name in ("mul", "div") and one[1])
+        ):
             return args[0]
-        if name == "mul" and (zero[1] or one[0]) or name == "add" and zero[0]:
+        if (name == "mul" and (zero[1] or one[0])) or (name == "add" and zero[0]):
             return args[1]
         key = name, params, frozenset(keys) if name in ("add", "mul") else tuple(keys)
         return self._steps.setdefault(key, Scalar(dtype, primitive, args, params))
@@ -193,4 +235,6 @@ def _last(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
 
 def _batch_free_inner(x: np.ndarray, inner: Sequence[int], batch: Sequence[int]) -> np.ndarray:
     free = [i for i in range(x.ndim) if i not in (*inner, *batch)]
-    return x.transpose(*batch, *free, *inner).reshape([np.prod([x.shape[i] for i in g], dtype=int) for g in (batch, free, inner)])
+    return x.transpose(*batch, *free, *inner).reshape(
+        [np.prod([x.shape[i] for i in g], dtype=int) for g in (batch, free, inner)]
+    )

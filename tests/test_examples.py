@@ -1,0 +1,46 @@
+"""The demonstration and the examples run, and find what they should."""
+
+import pathlib
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Run a script in an empty folder, and return what it printed."""
+
+    def run(script, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def numbers(pattern, text):
+    return np.array(re.findall(pattern.replace("#", r" *(-?[\d.]+(?:e[-+]\d+)?)"), text), float)
+
+
+def test_the_demonstration(run):
+    out = run("jaxfit/__main__.py")
+    np.testing.assert_allclose(numbers("y = # x", out), [-0.546], atol=5e-4)  # Pearson's own slope.
+    assert numbers("gap of #", out) < 1e-20
+    assert "fits per second" in out
+
+
+def test_walls_of_a_simulated_room(run):
+    r, error = numbers(r"r = # \+- # m", run("examples/walls.py")).T
+    assert (np.abs(np.abs(r) - [2, 4, 3]) < 4 * error).all()
+
+
+def test_walls_of_a_real_scan(run, data):
+    errors = numbers(r"\+- # m", run("examples/walls.py", data / "scans" / "intel-first100.flaser.txt"))
+    assert len(errors) >= 2
+    assert np.median(errors) < 0.05

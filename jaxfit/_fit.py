@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._interface.status import has_values
 from jaxfit._kernel import Argument, Kernel
-from jaxfit._numerics.derivatives import divide, sqrt
+from jaxfit._numerics.derivatives import divide, gate, sqrt
 from jaxfit._numerics.eigen import diagonal
 from jaxfit._numerics.loops import per_fit, per_row
 from jaxfit._result import Result
@@ -54,24 +55,44 @@ class Fit(Result):
     def _stderr(self, absolute_sigma: bool) -> Array:
         return self._with_noise(absolute_sigma, lambda noise: sqrt(noise * diagonal(self._unit_covariance())))
 
-    def _evaluate(self, method: Callable[..., Array], *rows: tuple[Argument, Array], **options: Any) -> Array:
-        """Run `method(self, *row, **options)` for each fit, and for each row if there is data."""
+    def _evaluate(self, method: Callable[..., Array], *rows: tuple[Argument, Any], **options: Any) -> Array:
+        """Run `method(self, *row, **options)` for each fit, and for each row if there is data.
+
+        An argument that has no batch axes has no rows either, and is passed whole.
+        """
         compiled = _method_kernel(method, tuple(about for about, _ in rows))
         return compiled(self, *(x for _, x in rows), **options)
 
 
+class Regression(Fit):
+    """A fit that predicts a target."""
+
+    _predict: ClassVar[Callable[..., Array]]
+
+    def _error(self, x: Any, target: Array, *rest: Any, absolute: bool, **options: Any) -> Array:
+        error = target - self._predict(x, *rest, **options)
+        return jnp.abs(error) if absolute else error
+
+
 @functools.cache
 def _method_kernel(method: Callable[..., Array], arguments: tuple[Argument, ...]) -> Kernel:
-    def finish(fit: Fit, *rows: Array, **options: Any) -> Array:
-        def one(fits: tuple[Fit, Array], *row: Array) -> Array:
-            clean, blank = fits
-            finite = jnp.array([jnp.isfinite(x).all() for x in row] or [True]).all()
-            out = method(clean, *(jnp.where(finite, x.astype(float), 0) for x in row), **options)
-            return jnp.where(has_values(clean.status), jnp.where(finite, out, jnp.nan), blank)
+    def finish(fit: Fit, *args: Any, **options: Any) -> Array:
+        rows = [x for x, about in zip(args, arguments) if about.rank is not None]
+        wholes = [x for x, about in zip(args, arguments) if about.rank is None]
+
+        def one(fixed: tuple[Fit, Array, list], *row: Any) -> Array:
+            finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(row)] or [True]).all()
+            keep = has_values(fixed[0].status) & finite
+            fit, wholes, row = gate(keep, (fixed[0], fixed[2], jax.tree.map(lambda x: x.astype(float), row)))
+            return jnp.where(
+                keep,
+                method(fit, *row, *wholes, **options),
+                jnp.where(has_values(fit.status), jnp.nan, fixed[1]),
+            )
 
         # A failed fit's mse is NaN, or the value that it was filled with.
-        fits = fit._opened(), lax.stop_gradient(fit.mse).astype(float)
-        return per_row(one, fit.status.ndim, fits, *rows) if rows else per_fit(one, fit.status.ndim, fits)
+        fixed = fit._opened(), lax.stop_gradient(fit.mse).astype(float), wholes
+        return per_row(one, fit.status.ndim, fixed, *rows) if rows else per_fit(one, fit.status.ndim, fixed)
 
     finish.__name__ = method.__name__
     return Kernel(finish, (Argument("the fit", 0), *arguments))

@@ -30,6 +30,7 @@ class Argument(NamedTuple):
 
 
 POINTS, WEIGHTS = Argument("points", 2), Argument("weights", 1, is_data=False)
+CAPTURED = Argument("what a function closes over", None, is_data=False)
 
 
 class _Bits(NamedTuple):

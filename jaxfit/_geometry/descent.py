@@ -12,12 +12,14 @@ from jax.typing import ArrayLike
 from jaxfit._geometry.line import LineFit, line_fields, variance_across
 from jaxfit._interface.inputs import as_array, as_count, as_points, as_weights, resolution
 from jaxfit._interface.status import Status, flag
-from jaxfit._kernel import POINTS, WEIGHTS, Argument, staged
-from jaxfit._moments.axes import EPS, Axes, find_axes, positive, vary_axes
+from jaxfit._kernel import CAPTURED, POINTS, WEIGHTS, Argument, staged
+from jaxfit._moments.axes import Axes, find_axes, positive, vary_axes
 from jaxfit._moments.centre import Summed, summed
+from jaxfit._moments.table import Table
 from jaxfit._numerics.batches import vectorized
 from jaxfit._numerics.closures import Traced, trace
 from jaxfit._numerics.derivatives import divide, implicit, known
+from jaxfit._numerics.double import EPS
 from jaxfit._numerics.loops import per_fit, per_row
 
 _TOLERANCE = 1e-4
@@ -128,10 +130,11 @@ def _scaled_problem(found: Summed, start: tuple[Array, Array] | None) -> tuple[A
 def _solve(
     points: Array, weights: Array | None, start: Any, captured: list[Array], descend: Traced
 ) -> _Solution:
-    rank, found = points.ndim - 2, summed([points], weights)
+    table = Table(points, weights)
+    rank, found = table.rank, summed(table)
     d2_d3, first, length = per_fit(_scaled_problem, rank, found, start)
     scaled = vectorized(descend, rank)(captured, d2_d3, first)
-    axes = find_axes(found, points, weights)  # The closed form only marks the steps that were taken.
+    axes = find_axes(found, table)  # The closed form only marks the steps that were taken.
 
     def mark(shared: tuple[Axes, Array], line: Array) -> tuple[Array, ...]:
         (axes, length), normal = shared, _normal(line[1])
@@ -169,7 +172,7 @@ def _vary(solution: _Solution, points: Array, weights: Array | None, *_: Any, **
         curvature = 2 * (axes.variances[0] - axes.variances[1]) * (across**2 - along**2)
         return implicit(slope, theta, lambda y: divide(y, jnp.where(axes.resolved()[0, 1], curvature, 0)))
 
-    axes = vary_axes(solution.axes, points, weights)
+    axes = vary_axes(solution.axes, Table(points, weights))
     return solution._replace(axes=axes, theta=per_fit(turning, axes.status.ndim, axes, solution.theta))
 
 
@@ -192,5 +195,5 @@ _descend_line = staged(
     POINTS,
     WEIGHTS,
     Argument("start", 0, False),
-    Argument("the optimizer", None, False),
+    CAPTURED,
 )

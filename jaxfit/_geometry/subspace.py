@@ -10,8 +10,8 @@ from jaxfit._interface.inputs import as_array, as_count, as_points, as_weights
 from jaxfit._interface.status import Status, flag
 from jaxfit._kernel import Argument
 from jaxfit._moments.axes import Axes, axes_kernel
-from jaxfit._moments.centre import power_of_two
 from jaxfit._numerics.derivatives import divide, sqrt
+from jaxfit._numerics.double import power_of_two
 from jaxfit._numerics.eigen import diagonal, symmetric
 
 

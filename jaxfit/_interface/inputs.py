@@ -1,6 +1,7 @@
 """Turn what users pass into arrays, without rounding, and say what is wrong with the rest."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -80,3 +81,26 @@ def resolution(data: Array) -> float:
     """The relative spacing of the numbers that `data` can hold. Half precision counts as float32."""
     rounded = jnp.issubdtype(data.dtype, jnp.floating) and data.dtype != np.float64
     return float(np.finfo(np.float32 if rounded else np.float64).eps)
+
+
+def as_abscissas(value: Any, name: str = "x") -> Array:
+    """Values `(..., m)` of one variable."""
+    x = as_array(name, value)
+    if x.ndim == 0:
+        raise ValueError(f"{name} is a scalar, but must be (..., m), with one value for each row")
+    return x
+
+
+def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """One of some named options."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def as_size(name: str, value: Any, zero: bool = True) -> Array:
+    """A numeric option that is positive, or may be `zero`. A bad value in a JAX array is left for the fit to flag."""
+    size = as_array(name, value)
+    if isinstance(size, np.ndarray) and size.ndim == 0 and not (0 < size < np.inf or (zero and size == 0)):
+        raise ValueError(f"{name} is {size}, but must be finite and {'zero or more' if zero else 'positive'}")
+    return size

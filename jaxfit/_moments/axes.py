@@ -12,15 +12,17 @@ from jax.tree_util import Partial
 from jaxfit._interface.inputs import resolution
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._kernel import POINTS, WEIGHTS, Argument, Kernel
-from jaxfit._moments.centre import Centred, Summed, power_of_two, summed
+from jaxfit._moments.centre import Summed, summed
 from jaxfit._moments.gram import Sums, weighted_sums
-from jaxfit._numerics.batches import CHUNK, fold_rows, in_chunks
-from jaxfit._numerics.derivatives import divide, known
+from jaxfit._moments.table import Table
+from jaxfit._moments.triangle import from_scratch
+from jaxfit._numerics.batches import expand
+from jaxfit._numerics.derivatives import divide, known, sqrt
+from jaxfit._numerics.double import EPS, power_of_two
 from jaxfit._numerics.eigen import CLOSED_FORM, decouple, diagonal, eigh, symmetric
-from jaxfit._numerics.loops import per_fit, per_row, sum_rows
+from jaxfit._numerics.loops import per_fit
 from jaxfit._numerics.rules import Function
-
-EPS = float(np.finfo(np.float64).eps)
+from jaxfit._numerics.svd import svd
 
 
 class Axes(NamedTuple):
@@ -49,11 +51,7 @@ class Axes(NamedTuple):
 
     def offset(self, point: Array) -> Array:
         """A point less the mean, in `unit`s."""
-        return point.astype(float) * (1 / self.unit) - self.mean * (1 / self.unit)
-
-    def share(self, weight: Array | None) -> Array:
-        """A point's part of the total weight."""
-        return jnp.asarray(1 if weight is None else weight, float) * divide(1, self.weight)
+        return point * (1 / self.unit) - self.mean * (1 / self.unit)
 
     def resolved(self) -> Array:
         """For each pair of axes, whether the data can tell them apart."""
@@ -82,56 +80,72 @@ def axes_kernel(*arguments: Argument) -> Callable[[Function], Kernel]:
     """Make a function of one set's `Axes` and these arguments into a kernel of points, weights and them."""
 
     def solve(points: Array, weights: Array | None, *_: Any, **__: Any) -> Axes:
-        return find_axes(summed([points], weights), points, weights)
+        table = Table(points, weights)
+        return find_axes(summed(table), table)
 
     def decorate(fn: Function) -> Kernel:
         @functools.wraps(fn)
         def run(points: Array, weights: Array | None, *args: Any, **options: Any) -> Any:
-            last_step = _all_but_last_step(
-                summed([points], weights), points, weights
-            )  # It joins the loop of `fn`.
-            return per_fit(
-                lambda step, *args: fn(step(), *args, **options), points.ndim - 2, last_step, *args
-            )
+            table = Table(points, weights)
+            last_step = _all_but_last_step(summed(table), table)  # It joins the loop of `fn`.
+            return per_fit(lambda step, *args: fn(step(), *args, **options), table.rank, last_step, *args)
 
         def finish(axes: Axes, points: Array, weights: Array | None, *args: Any, **options: Any) -> Any:
-            return per_fit(
-                functools.partial(fn, **options), points.ndim - 2, vary_axes(axes, points, weights), *args
-            )
+            axes = vary_axes(axes, Table(points, weights))
+            return per_fit(functools.partial(fn, **options), axes.status.ndim, axes, *args)
 
         return Kernel(run, (POINTS, WEIGHTS, *arguments), (solve, finish))
 
     return decorate
 
 
-def find_axes(found: Summed, points: Array, weights: Array | None) -> Axes:
+def find_axes(found: Summed, table: Table) -> Axes:
     """The axes of each set of a batch, from its sums. `vary_axes` gives them derivatives."""
-    return per_fit(lambda step: step(), points.ndim - 2, _all_but_last_step(found, points, weights))
+    return per_fit(lambda step: step(), table.rank, _all_but_last_step(found, table))
 
 
-def _all_but_last_step(found: Summed, points: Array, weights: Array | None) -> Partial:
-    rank, order, eps = points.ndim - 2, points.shape[-1], resolution(points)
-    if points.dtype != np.float64:
-        return Partial(lambda found: _judged(_of_moments(found.centred()), eps, squared=True), found)
-    # Float64 has no wider type in which small variances survive beside large ones.
-    rough = per_fit(lambda found: _of_moments(found.centred(), order <= CLOSED_FORM), rank, found)
-    if order > CLOSED_FORM:
-        return Partial(lambda axes: axes, in_chunks(_by_svd, (rough, points, weights), rank))
-    shares = weights if weights is None else per_row(Axes.share, rank, rough, weights)
-    sums = weighted_sums(
-        lambda axes, point: axes.frame @ axes.offset(point), order, rank, rough, points, shares
+def _all_but_last_step(found: Summed, table: Table) -> Partial:
+    rank, eps = table.rank, resolution(table.data)
+    judged = functools.partial(_judged, eps=eps, squared=table.data.dtype != np.float64)
+    if table.width <= CLOSED_FORM:
+        if table.data.dtype != np.float64:
+            return Partial(lambda found: judged(_by_closed_form(found)), found)
+        # Float64 has no wider type in which small variances survive beside large ones.
+        rough = per_fit(_by_closed_form, rank, found)
+        turned = table.map(lambda axes, point: axes.frame @ axes.offset(point), rough)
+        return Partial(
+            lambda *xs: judged(_refined(*xs)), rough, weighted_sums(turned.weighed_against(rough.weight))
+        )
+    rough, matrix = per_fit(_unsolved, rank, found)
+    if table.data.dtype != np.float64:
+        _, variances, frame = svd(matrix, symmetric=True)
+    else:
+        offsets = table.map(Axes.offset, rough).weighed_against(rough.weight)
+        triangle = from_scratch(offsets, jnp.full_like(rough.mean, 2), centred=True)
+        _, deviations, frame = svd(jnp.where(expand(has_values(rough.status), triangle), triangle, 0))
+        variances = jnp.where(expand(diagonal(matrix).sum(-1) > 0, deviations), deviations**2, 0)
+    order = jnp.argsort(-variances)
+    frame, variances = (
+        jnp.take_along_axis(frame, order[..., None], -2),
+        jnp.take_along_axis(variances, order, -1),
     )
-    return Partial(_refined, rough, sums)
+    return Partial(judged, rough._replace(frame=frame, variances=variances))
 
 
-def _of_moments(moments: Centred, solve: bool = True) -> Axes:
-    covariance, unset = moments.in_common_unit(), jnp.zeros_like(moments.mean)
-    trace, largest = diagonal(covariance).sum(), moments.scale.max()
-    size = jnp.where(trace > 0, power_of_two(jnp.sqrt(trace)), 1)
-    variances, frame = eigh(covariance * (1 / size) ** 2) if solve else (unset, covariance)
-    return Axes(
-        moments.weight, moments.rows, moments.mean, frame, variances, size * largest, unset, moments.status
-    )
+def _unsolved(found: Summed) -> tuple[Axes, Array]:
+    """All but the frame, variances and blur, and the covariance in the unit that is chosen."""
+    moments = found.centred()
+    covariance, unset = moments.in_common_unit(), jnp.zeros(())
+    size = power_of_two(sqrt(diagonal(covariance).sum()))
+    unit = size * moments.scale.max()
+    axes = Axes(moments.weight, moments.rows, moments.mean, unset, unset, unit, unset, moments.status)
+    return axes, covariance * (1 / size) ** 2
+
+
+def _by_closed_form(found: Summed) -> Axes:
+    axes, covariance = _unsolved(found)
+    variances, frame = eigh(covariance)
+    return axes._replace(frame=frame, variances=variances)
 
 
 def _refined(axes: Axes, sums: Sums) -> Axes:
@@ -139,31 +153,7 @@ def _refined(axes: Axes, sums: Sums) -> Axes:
     shift, covariance = (jnp.where(has_values(axes.status), x, 0) for x in sums.mean_and_covariance())
     variances, turn = eigh(covariance)
     mean = axes.mean + shift @ axes.frame * axes.unit
-    return _judged(axes._replace(mean=mean, frame=turn @ axes.frame, variances=variances), EPS, squared=False)
-
-
-def _by_svd(axes: Axes, points: Array, weights: Array | None) -> Axes:
-    """The SVD of the centred points, through the triangle of their QR factorisation."""
-    rank, order = points.ndim - 2, points.shape[-1] + 1
-
-    def row(axes: Axes, point: Array, weight: Array) -> Array:
-        share = axes.share(weight)  # A leading one takes up the error of the mean.
-        return jnp.where(share > 0, jnp.sqrt(share) * jnp.append(1, axes.offset(point)), 0)
-
-    def absorb(triangle: Array, points: Array, weights: Array) -> Array:
-        return jnp.linalg.qr(
-            jnp.concatenate([per_row(row, rank, axes, points, weights), triangle], -2), mode="r"
-        )
-
-    def finish(axes: Axes, triangle: Array) -> Axes:
-        _, deviations, frame = jnp.linalg.svd(triangle[1:, 1:])
-        mean = axes.mean + divide(triangle[0, 1:], triangle[0, 0]) * axes.unit
-        return _judged(axes._replace(mean=mean, frame=frame, variances=deviations**2), EPS, squared=False)
-
-    empty = jnp.zeros((*axes.status.shape, order, order))
-    return per_fit(
-        finish, rank, axes, fold_rows(absorb, empty, rank, points, weights, max(CHUNK // order, order))
-    )
+    return axes._replace(mean=mean, frame=turn @ axes.frame, variances=variances)
 
 
 def _judged(axes: Axes, eps: float, squared: bool) -> Axes:
@@ -196,22 +186,19 @@ def positive(vectors: Array, error: Array) -> Array:
     return known(jnp.where(place > last, 0, signed), signed)
 
 
-def vary_axes(axes: Axes, points: Array, weights: Array | None) -> Axes:
+def vary_axes(axes: Axes, table: Table) -> Axes:
     """The axes, with the derivatives of their weight, mean and covariance."""
 
-    def terms(axes: Axes, point: Array, weight: Array | None) -> tuple[Array, Array, Array]:
-        offset, keep = axes.offset(point), has_values(axes.status)
-        if weight is not None:  # A point of zero weight keeps its place, for the derivative in that weight.
-            keep &= offset @ offset < jnp.inf
-        y, share = axes.frame @ jnp.where(keep, offset, 0), jnp.where(keep, axes.share(weight), 0)
-        return share, share * y, symmetric(jnp.outer(share * y, y))
+    def pair(axes: Axes, point: Array) -> tuple[Array, Array]:
+        row = jnp.append(1, axes.frame @ axes.offset(point))
+        return row, row
 
-    def moved(axes: Axes, weight: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
-        weight = known(1, weight)
-        shift = known(0, first) / weight
-        covariance = known(axes.covariance, second) / weight - jnp.outer(shift, shift)
+    def moved(axes: Axes, products: Array) -> tuple[Array, Array, Array]:
+        weight = known(1, products[0, 0])
+        shift = known(0, products[0, 1:]) / weight
+        covariance = known(axes.covariance, symmetric(products[1:, 1:])) / weight - jnp.outer(shift, shift)
         return axes.weight * weight, axes.mean + shift @ axes.frame * axes.unit, covariance
 
-    rank = axes.status.ndim
-    weight, mean, moving = per_fit(moved, rank, axes, *sum_rows(terms, rank, axes, points, weights))
+    products = table.mean_outer(pair, axes, axes.weight, axes.status)
+    weight, mean, moving = per_fit(moved, table.rank, axes, products)
     return axes._replace(weight=weight, mean=mean, moving=moving)

@@ -4,24 +4,20 @@ Sums are taken in float64 about an origin among the points, so an offset of the 
 The rare sets for which that origin is poor, or whose squares leave the range of float64, go again.
 """
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._moments.gram import Sums, weighted_sums
-from jaxfit._numerics.batches import batch_shape, redo
+from jaxfit._moments.table import Table, weighed
+from jaxfit._numerics.batches import redo
 from jaxfit._numerics.derivatives import divide
+from jaxfit._numerics.double import EPS, power_of_two
 from jaxfit._numerics.eigen import diagonal
-from jaxfit._numerics.loops import per_fit, sum_rows
-
-Table = Sequence[Array]
-"""Arrays `(..., n, k)` or `(..., n)` that stand side by side as `d` columns. The first is a matrix."""
+from jaxfit._numerics.loops import per_fit
 
 _FAR = 16  # A set goes again if the squared distance from its origin to its mean exceeds so many variances.
 _TINY = 256  # For so few rows in all, the careful way costs less than a test for it.
@@ -67,80 +63,56 @@ class Summed(NamedTuple):
         return Centred(weight, count, mean, covariance, scale, status)
 
 
-def join(row: Table) -> Array:
-    """One row of a table, in float64."""
-    return jnp.hstack([x.astype(float) for x in row])
-
-
-def summed(table: Table, weights: Array | None) -> Summed:
+def summed(table: Table) -> Summed:
     """Sum the rows of each set of a batch."""
-    rank, length = table[0].ndim - 2, table[0].shape[-2]
-    has_float64 = any(x.dtype == np.float64 for x in jax.tree.leaves((table, weights)))
-    careful = _rescaled if has_float64 else _about_mean
-    if math.prod(batch_shape((table, weights), rank + 1)) <= _TINY:
-        return careful(table, weights)
-    probes = np.linspace(0, length - 1, min(length, 4)).astype(int)
-    rows = [
-        jax.tree.map(lambda x, i=i: lax.index_in_dim(x, i, rank, False), (table, weights)) for i in probes
-    ]
-    found = _about(per_fit(_mean_of_few, rank, rows), table, weights)
-    if has_float64:
-        hard = per_fit(lambda s: (_is_far(s.sums) | _is_extreme(s)) & (s.sums.rows > 0), rank, found)
-        found = found._replace(
-            scale=jnp.ones_like(found.origin), weight_scale=jnp.ones_like(found.sums.weight)
-        )
-        return redo(hard, careful, (table, weights), found)
-    if weights is None and length <= 4 * _FAR:  # The mean of four of so few points cannot be far.
-        return found
-    return redo(per_fit(_is_far, rank, found.sums), careful, (table, weights), found)
+    found, hard = summed_quickly(table)
+    return found if hard is None else redo(hard, summed_carefully, (table,), found)
 
 
-def _about(origin: Array, table: Table, weights: Array | None) -> Summed:
-    sums = weighted_sums(
-        lambda origin, row: join(row) - origin, origin.shape[-1], origin.ndim - 1, origin, table, weights
-    )
-    return Summed(sums, origin)
+def summed_quickly(table: Table) -> tuple[Summed, Array | None]:
+    """One pass, and which sets need `summed_carefully` instead, if any can."""
+    if table.rows_in_all <= _TINY:
+        return summed_carefully(table), None
+
+    def mean_of_few(shared: Any, probes: list[tuple[Any, Array | None]]) -> Array:
+        rows = [weighed(table.row(shared, data), w) for data, w in probes]
+        return sum(w * x for x, w in rows) * divide(1, sum(w for _, w in rows))
+
+    probes = [table.at(i) for i in np.linspace(0, table.length - 1, min(table.length, 4), dtype=int)]
+    found = _about(per_fit(mean_of_few, table.rank, table.shared, probes), table)
+    if table.has_float64:
+        hard = per_fit(lambda s: (_is_far(s) | _is_extreme(s)) & (s.sums.rows > 0), table.rank, found)
+        return found._replace(
+            scale=jnp.ones_like(found.origin), weight_scale=jnp.ones_like(hard, float)
+        ), hard
+    if table.weights is None and table.length <= 4 * _FAR:  # The mean of four of so few rows cannot be far.
+        return found, None
+    return found, per_fit(_is_far, table.rank, found)
 
 
-def _weighted(row: Table, w: Array | None) -> tuple[Array, Array]:
-    w = jnp.asarray(1 if w is None else w, float)
-    return jnp.where(w > 0, w * join(row), 0), w
+def summed_carefully(table: Table) -> Summed:
+    """The sums about the mean. Float64 weights and columns are first scaled to a size near one."""
+    scale = weight_scale = None
+    if table.has_float64:
+        part = 1 / max(table.length, 1)
+        scale, weight_scale = map(power_of_two, table.sum(lambda _, x, w: (part * jnp.abs(x), part * w)))
+        weight_scale = jnp.ones_like(weight_scale) if table.weights is None else weight_scale
+        table = table.map(jnp.multiply, 1 / scale).weighed_against(weight_scale)
+    total, weight = table.sum(lambda _, x, w: (w * x, w))
+    return _about(divide(total, weight[..., None]), table)._replace(scale=scale, weight_scale=weight_scale)
 
 
-def _about_mean(table: Table, weights: Array | None) -> Summed:
-    total, weight = sum_rows(lambda _, *row: _weighted(*row), table[0].ndim - 2, None, table, weights)
-    return _about(divide(total, weight[..., None]), table, weights)
+def _about(origin: Array, table: Table) -> Summed:
+    return Summed(weighted_sums(table.map(lambda origin, row: row - origin, origin)), origin)
 
 
-def _mean_of_few(rows: list[tuple[Table, Array | None]]) -> Array:
-    """The weighted mean of some rows, or zero."""
-    totals, weights = zip(*(_weighted(*row) for row in rows))
-    return sum(totals) * divide(1, sum(weights))
-
-
-def _is_far(sums: Sums) -> Array:
-    return ((1 + 1 / _FAR) * sums.first**2 > sums.weight * diagonal(sums.second)).any()
+def _is_far(found: Summed) -> Array:
+    weight, _, first, second = found.sums
+    rounding = 8 * EPS * weight * found.origin  # Of the origin of a constant column.
+    return ((1 + 1 / _FAR) * first**2 > weight * diagonal(second) + rounding**2).any()
 
 
 def _is_extreme(found: Summed) -> Array:
     # Squares that are zero about a zero origin may have underflowed, so a column of zeros counts too.
     sizes = jnp.append(diagonal(found.sums.second) / found.sums.weight + found.origin**2, found.sums.weight)
     return ~((sizes > 1 / _RANGE) & (sizes < _RANGE)).all()
-
-
-def _rescaled(table: Table, weights: Array | None) -> Summed:
-    """The sums about the mean, with the weights and each column divided by about their largest value."""
-    rank = table[0].ndim - 2
-    rows, weight_scale = per_fit(join, rank + 1, table), jnp.ones((1,) * rank)
-    if weights is not None:
-        weight_scale = power_of_two(weights.astype(float).max(-1, initial=0))
-        weights = weights / weight_scale[..., None]
-        rows = jnp.where(weights[..., None] > 0, rows, 0)
-    scale = power_of_two(jnp.abs(rows).max(-2, initial=0))
-    return _about_mean([rows / scale[..., None, :]], weights)._replace(scale=scale, weight_scale=weight_scale)
-
-
-def power_of_two(x: Array) -> Array:
-    """The power of two at or below positive `x`, kept where its reciprocal is a normal number."""
-    exponent = lax.bitcast_convert_type(x, jnp.int64) & (0x7FF << 52)
-    return jnp.minimum(jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float64), 2.0**-1022), 2.0**1022)

@@ -1,7 +1,5 @@
 """Weighted sums of rows and of their outer products, by the loop that suits the number of columns."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit._numerics.batches import CHUNK, batch_shape, fold_rows, in_chunks, vectorized
+from jaxfit._moments.table import Table, weighed
+from jaxfit._numerics.batches import CHUNK, in_parts, sum_blocks, vectorized
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.eigen import symmetric
-from jaxfit._numerics.loops import sum_rows
 
-_NARROW = 17  # More columns have too many products to unroll, and go to a matrix product.
+_NARROW = 13  # More columns have too many products for one fused loop, and go to a matrix product.
 
 
 class Sums(NamedTuple):
-    """The sums of `w`, `w > 0`, `w x` and `w outer(x, x)`. The count is negative if a weight is."""
+    """The sums of `w`, `w > 0`, `w x` and `w outer(x, x)`. The count of `rows` is negative if a weight is."""
 
     weight: Array
     rows: Array
@@ -32,39 +30,39 @@ class Sums(NamedTuple):
         return mean, self.second * inverse - jnp.outer(mean, mean)
 
 
-def weighted_sums(
-    row: Callable[[Any, Any], Array], order: int, rank: int, shared: Any, data: Any, weights: Array | None
-) -> Sums:
-    """The sums of `x = row(shared, data)`, of length `order`. A row of zero weight adds nothing, even NaN."""
-
-    def terms(shared: Any, data: Any, w: Array | None) -> Sums:
-        w, count = _weight_and_count(1.0 if w is None else w)
-        x = jnp.where(w > 0, row(shared, data), 0)
-        return Sums(w, count, w * x, symmetric(jnp.outer(w * x, x)))
-
-    def scaled(shared: Any, data: Any, w: Array) -> Array:
-        return jnp.where(w > 0, jnp.append(row(shared, data), 1) * jnp.sqrt(w), 0)
-
-    def by_matrix_product(shared: Any, data: Any, weights: Array | None) -> Sums:
-        def add(carry: tuple[Array, Array], data: Any, w: Array) -> tuple[Array, Array]:
-            w, count = _weight_and_count(w)
-            rows = vectorized(lambda shared, *xs: jax.vmap(functools.partial(scaled, shared))(*xs), rank)(
-                shared, data, w
-            )
-            return carry[0] + rows.mT @ rows, carry[1] + count.sum(-1)
-
-        batch = batch_shape((shared, data, weights), rank)
-        start = jnp.zeros((*batch, order + 1, order + 1)), jnp.zeros(batch)
-        gram, count = fold_rows(add, start, rank, data, weights, max(CHUNK // order, order))
-        return Sums(gram[..., -1, -1], count, gram[..., -1, :-1], gram[..., :-1, :-1])
-
-    if order <= _NARROW:
-        return sum_rows(terms, rank, shared, data, weights)
-    return in_chunks(by_matrix_product, (shared, data, weights), rank)
+def weighted_sums(table: Table) -> Sums:
+    """The sums of each set of a batch. Not differentiable."""
+    width = table.width
+    if width > _NARROW:
+        return in_parts(_by_matrix_product, (table,), table.rank, -(-table.rows_in_all * width // CHUNK))
+    return table.sum(lambda _, x, w: Sums(w, _counted(w, table), w * x, symmetric(jnp.outer(w * x, x))))
 
 
-def _weight_and_count(weights: Any) -> tuple[Array, Array]:
-    w = jnp.asarray(weights, float)
-    if jnp.result_type(weights) != np.float64:  # A product is cheaper than a second test, and as telling.
-        return w, jnp.where(w > 0, 1.0, w * 2.0**800)
-    return w, jnp.where(w > 0, 1.0, jnp.where(w == 0, 0.0, -jnp.inf))
+def _counted(w: Array, table: Table) -> Array:
+    if table.weights is None or table.weights.dtype != np.float64:
+        return jnp.where(w > 0, 1.0, w * 2.0**800)  # Cheaper than a second test, and as telling.
+    return jnp.where(w > 0, 1.0, jnp.where(w == 0, 0.0, -jnp.inf))
+
+
+def _by_matrix_product(table: Table) -> Sums:
+    def scaled(shared: Any, data: Any, w: Array | None) -> Array:
+        row, w = weighed(table.row(shared, data), w)
+        return row * jnp.sqrt(w)
+
+    def of_block(data: Any, weights: Array | None) -> Sums:
+        rows = vectorized(jax.vmap(scaled, (None, 0, 0)), table.rank)(table.shared, data, weights)
+        w = (
+            jnp.ones(rows.shape[:-1])
+            if weights is None
+            else jnp.broadcast_to(weights, rows.shape[:-1]).astype(float)
+        )
+        return Sums(
+            w.sum(-1),
+            _counted(w, table).sum(-1),
+            (jnp.sqrt(w)[..., None, :] @ rows)[..., 0, :],
+            rows.mT @ rows,
+        )
+
+    return sum_blocks(
+        of_block, table.rank, (table.data, table.weights), max(CHUNK // table.width, table.width)
+    )

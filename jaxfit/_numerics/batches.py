@@ -41,8 +41,10 @@ def redo(hard: Array, careful: Callable[..., T], args: tuple, answers: T) -> T:
     count, rank = hard.size, hard.ndim
     if count == 0:
         return answers
-    size = min(count, max(count // 64, 2**12 // _numbers_per_fit(args, rank), 1))
+    size = max(count // 64, 2**12 // _numbers_per_fit(args, rank), 1)
     answers = jax.tree.map(lambda x: jnp.broadcast_to(x, hard.shape + x.shape[rank:]), answers)
+    if size >= count:
+        return lax.cond(hard.any(), lambda: select(hard, careful(*args), answers), lambda: answers)
 
     def take(x: Array, where: Array) -> Array:
         if math.prod(x.shape[:rank]) == 1:
@@ -80,11 +82,6 @@ def vectorized(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
     return mapped
 
 
-def in_chunks(fn: Callable[..., T], args: tuple, rank: int) -> T:
-    """`fn(*args)`, computed on about `CHUNK` numbers at a time so that its scratch stays in cache."""
-    return in_parts(fn, args, rank, -(-sum(x.size for x in jax.tree.leaves(args)) // CHUNK))
-
-
 def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
     """`fn(*args)`, computed on about so many parts of the batch in turn."""
     batch = batch_shape(args, rank)
@@ -111,20 +108,16 @@ def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
     return lax.fori_loop(jnp.int64(0), -(-length // size), step, out)
 
 
-def fold_rows(fn: Callable[..., T], start: T, rank: int, data: Any, weights: Array | None, size: int) -> T:
-    """Carry `start` through `fn(carry, data, weights)`, on at most `size` rows at a time."""
-    length = jax.tree.leaves(data)[0].shape[rank]
-    weights = jnp.ones((1,) * rank + (length,)) if weights is None else weights
+def sum_blocks(fn: Callable[..., T], rank: int, rows: tuple, size: int) -> T:
+    """The sum of `fn(*block)` over blocks of at most `size` rows."""
+    length = jax.tree.leaves(rows)[0].shape[rank]
     if length <= size:
-        return fn(start, data, weights)
-    blocks = -(-length // size)
-    size = -(-length // blocks)
+        return fn(*rows)
 
-    def step(i: Array, carry: T) -> T:
-        first = jnp.minimum(
-            i * size, length - size
-        )  # Where the last block overlaps, its rows lose their weight.
-        block, w = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size, rank), (data, weights))
-        return fn(carry, block, jnp.where(first + jnp.arange(size) < i * size, 0, w))
+    def block(start: Any, size: int) -> T:
+        return fn(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, rank), rows))
 
-    return lax.fori_loop(0, blocks, step, start)
+    def step(i: Array, total: T) -> T:
+        return jax.tree.map(jnp.add, total, block(i * size, size))
+
+    return lax.fori_loop(0, length // size, step, block(length - length % size, length % size))

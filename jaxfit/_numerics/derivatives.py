@@ -49,3 +49,8 @@ def sqrt(x: Array) -> Array:
 def inverse_sqrt(x: Array) -> Array:
     """`1 / sqrt(x)` for positive `x`, in a form that XLA does not turn into a scalar CPU instruction."""
     return jnp.sqrt(x) / x
+
+
+def gate(keep: Array, tree: T) -> T:
+    """The same values, through which no derivative passes, not even a NaN, unless `keep`."""
+    return jax.tree.map(lambda x: jnp.where(keep, x, lax.stop_gradient(x)), tree)

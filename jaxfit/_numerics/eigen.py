@@ -26,13 +26,10 @@ def symmetric(matrix: Array) -> Array:
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues and eigenvectors of a finite symmetric matrix of norm about one. Not differentiable."""
-    if len(matrix) == 2:
-        return _two_by_two(matrix)
-    if len(matrix) == 3:
-        return _three_by_three(symmetric(matrix))
-    values, vectors = jnp.linalg.eigh(matrix, symmetrize_input=False)
-    return values[::-1], vectors.T[::-1]
+    """Eigenvalues and eigenvectors of a finite matrix of norm about one, in closed form. Not differentiable."""
+    if len(matrix) == 1:
+        return matrix[0], jnp.ones((1, 1))
+    return _two_by_two(matrix) if len(matrix) == 2 else _three_by_three(symmetric(matrix))
 
 
 def _two_by_two(matrix: Array) -> tuple[Array, Array]:

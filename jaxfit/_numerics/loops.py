@@ -48,20 +48,21 @@ def sum_rows(fn: Function, rank: int, shared: Any, *rows: Any) -> Any:
 def _loop(fn: Function, args: tuple, rank: int, lead: Shape) -> Any:
     operands, tree = jax.tree.flatten(args)
     flat = jax.jit(lambda *xs: fn(*jax.tree.unflatten(tree, xs)))
-    out: Any = jax.tree.structure(flat.eval_shape(*_cores(operands, rank)))
+    out: Any = jax.tree.structure(flat.eval_shape(*cores(operands, rank)))
     return jax.tree.unflatten(
         out, _loop_p.bind(*operands, fn=flat, rank=rank, leads=(lead,) * out.num_leaves)
     )
 
 
-def _cores(operands: Sequence[Any], rank: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in operands]
+def cores(tree: Any, rank: int) -> Any:
+    """The shapes and types of arrays without their `rank` leading axes."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), tree)
 
 
 @_loop_p.def_abstract_eval
 def _abstract_eval(*avals: Any, fn: Any, rank: int, leads: Sequence[Shape]) -> list[Any]:
-    cores = jax.tree.leaves(fn.eval_shape(*_cores(avals, rank)))
-    return [jax.core.ShapedArray(lead + x.shape, x.dtype) for lead, x in zip(leads, cores)]
+    shapes = jax.tree.leaves(fn.eval_shape(*cores(avals, rank)))
+    return [jax.core.ShapedArray(lead + x.shape, x.dtype) for lead, x in zip(leads, shapes)]
 
 
 def _jvp(
@@ -93,7 +94,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Any, rank: int, l
 def _lower(*operands: Array, fn: Any, rank: int, leads: Sequence[Shape], platform: str) -> list[Array]:
     full = jnp.broadcast_shapes(batch_shape(operands, rank), *leads)
     summed = [tuple(i for i in range(rank) if lead[i] != full[i]) for lead in leads]
-    traced = jax.make_jaxpr(fn)(*_cores(operands, rank))
+    traced = jax.make_jaxpr(fn)(*cores(operands, rank))
     try:
         program = Unrolled(traced)
     except TooLarge:
@@ -181,7 +182,7 @@ def _one_loop(program: Unrolled, arguments: Sequence[Array], full: Shape) -> lis
     zeros: list[Any] = [np.float64(0)] * width
     pairs = [
         lax.broadcast_in_dim(x, (*full, 2), range(jnp.ndim(x)))
-        for x in [raw, *pack(arguments), *zeros[len(arguments) :]]
+        for x in [jnp.asarray(raw), *pack(arguments), *zeros[len(arguments) :]]
     ]
     # The barrier uses every output. StableHLO's search for unused ones takes time exponential in the body.
     out = lax.optimization_barrier(lax.reduce(pairs, [initial, *zeros], combine, (len(full),)))

@@ -38,6 +38,7 @@ _ELEMENTWISE |= {
     "log",
     "max",
     "min",
+    "reduce_precision",
     "rsqrt",
     "select_n",
     "sign",

@@ -1,0 +1,109 @@
+"""Weighted rows that are computed as they are read, and so never stored."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._interface.status import has_values
+from jaxfit._numerics.batches import batch_shape
+from jaxfit._numerics.derivatives import divide, gate
+from jaxfit._numerics.loops import cores, sum_rows
+from jaxfit._numerics.rules import Function
+
+
+def _as_float(_: None, data: Array) -> Array:
+    return data.astype(float)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """For each fit of a batch, the float64 vectors `row(shared, data[i])` and their weights."""
+
+    data: Any
+    """Arrays whose axis of rows follows the batch axes."""
+    weights: Array | None
+    shared: Any = None
+    row: Function = dataclasses.field(default=_as_float, metadata={"static": True})
+    core: int = dataclasses.field(default=2, metadata={"static": True})
+    """How many axes of the first array of `data` follow the batch axes."""
+
+    @property
+    def rank(self) -> int:
+        return jax.tree.leaves(self.data)[0].ndim - self.core
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return batch_shape(self, self.rank)
+
+    @property
+    def length(self) -> int:
+        return jax.tree.leaves(self.data)[0].shape[self.rank]
+
+    @property
+    def width(self) -> int:
+        return jax.eval_shape(self.row, cores(self.shared, self.rank), cores(self.data, self.rank + 1)).size
+
+    @property
+    def rows_in_all(self) -> int:
+        return math.prod(self.batch) * self.length
+
+    @property
+    def has_float64(self) -> bool:
+        return any(x.dtype == np.float64 for x in jax.tree.leaves((self.data, self.weights)))
+
+    def map(self, fn: Function, shared: Any) -> Self:
+        """The table of the rows `fn(shared, row)`."""
+        row = self.row
+        return dataclasses.replace(
+            self, shared=(shared, self.shared), row=lambda s, x: fn(s[0], row(s[1], x))
+        )
+
+    def weighed_against(self, weight: Array) -> Self:
+        """The table with each fit's weights, if it has any, divided by `weight`."""
+        if self.weights is None:
+            return self
+        return dataclasses.replace(self, weights=self.weights.astype(float) * divide(1, weight)[..., None])
+
+    def at(self, index: int) -> tuple[Any, Array | None]:
+        """The data and weight of one row of each fit."""
+        return jax.tree.map(lambda x: lax.index_in_dim(x, index, self.rank, False), (self.data, self.weights))
+
+    def sum(self, fn: Function, shared: Any = None) -> Any:
+        """The sum of `fn(shared, row, weight)`. A row without weight is zero, even if its data is NaN."""
+
+        def term(both: tuple[Any, Any], data: Any, w: Array | None) -> Any:
+            return fn(both[0], *weighed(self.row(both[1], data), w))
+
+        return sum_rows(term, self.rank, (shared, self.shared), self.data, self.weights)
+
+    def mean_outer(self, pair: Function, shared: Any, weight: Array, status: Array) -> Array:
+        """`sum(w outer(u, v)) / weight`, for `u, v = pair(shared, row)` affine in the row, made to be differentiated.
+
+        A finite row of zero weight keeps its place, for the derivative in that weight. No NaN flows back.
+        """
+
+        def term(fixed: tuple, data: Any, w: Array | None) -> Array:
+            shared, own, inverse, keep = fixed
+            if w is not None:
+                row = lax.stop_gradient(self.row(own, data))
+                u, v = lax.stop_gradient(pair(shared, row))
+                keep &= jnp.isfinite(row).all() & (jnp.abs(u).sum() * jnp.abs(v).sum() < jnp.inf)
+            u, v = (
+                jnp.where(keep, x, 0) for x in pair(gate(keep, shared), self.row(*gate(keep, (own, data))))
+            )
+            return jnp.outer(jnp.where(keep, inverse if w is None else inverse * w, 0) * u, v)
+
+        fixed = shared, self.shared, divide(1, weight), has_values(status)
+        return sum_rows(term, self.rank, fixed, self.data, self.weights)
+
+
+def weighed(row: Array, weight: Array | None) -> tuple[Array, Array]:
+    """A row, or zero if it has no weight, and that weight in float64."""
+    w = jnp.asarray(1 if weight is None else weight, float)
+    return jnp.where(w > 0, row, 0), w

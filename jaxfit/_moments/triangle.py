@@ -1,0 +1,39 @@
+"""The triangle of the QR factorisation of a table, by orthogonalising its rows as they stream past.
+
+Given a rough triangle `R`, a pass forms each row of `Q = A inv(R)`, and corrects `R` by the Cholesky factor
+of `Qt Q`. This is Cholesky QR, repeated. It is as accurate as Householder's, and stores no `Q`.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._moments.gram import Sums, weighted_sums
+from jaxfit._moments.table import Table
+from jaxfit._numerics.eigen import symmetric
+from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.triangular import cholesky, over_triangle
+
+
+def orthogonalised(table: Table, triangle: Array, centred: bool, penalty: Array | None = None) -> Array:
+    """One pass toward `Rt R = mean(w outer(row, row)) + diag(penalty)`, about the mean if `centred`.
+
+    It lowers the condition number of `Q` by a factor of about 1e6. A shift keeps it from breaking down.
+    """
+
+    def corrected(triangle: Array, sums: Sums, penalty: Array | None) -> Array:
+        eye, (mean, gram) = np.eye(len(triangle)), sums.mean_and_covariance()
+        gram = gram if centred else gram + jnp.outer(mean, mean)
+        if penalty is not None:
+            rows = over_triangle(jnp.sqrt(penalty) * eye, jnp.triu(triangle))
+            gram = gram + symmetric(rows.T @ rows)
+        return cholesky(gram + 2.0**-46 * len(eye) * eye) @ jnp.triu(triangle)
+
+    sums = weighted_sums(table.map(lambda triangle, row: over_triangle(row, triangle), triangle))
+    return per_fit(corrected, table.rank, triangle, sums, penalty)
+
+
+def from_scratch(table: Table, norms: Array, centred: bool, penalty: Array | None = None) -> Array:
+    """The triangle at any condition number or rank, from a bound on the norm of each column."""
+    start = norms[..., None] * np.eye(norms.shape[-1])
+    return lax.fori_loop(0, 3, lambda _, triangle: orthogonalised(table, triangle, centred, penalty), start)

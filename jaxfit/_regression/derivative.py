@@ -1,0 +1,92 @@
+"""The derivatives of a linear fit. They come from the normal equations, whichever method solved them."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._numerics.derivatives import implicit, known
+from jaxfit._numerics.loops import per_fit
+from jaxfit._regression.problem import Answer, Factor, Problem, penalty
+from jaxfit._regression.refine import coefficients
+from jaxfit._regression.solve import Solved
+
+# The means over rows are kept apart, and joined by plain array arithmetic. JAX then knows which of them a
+# gradient does not reach, and the coefficients do not pay for the derivative of the covariance.
+
+
+def vary(solved: Solved, problem: Problem) -> Solved:
+    """The solution with its derivatives."""
+    factor, answer, rank, intercept = solved.factor, solved.answer, problem.rank, problem.design.intercept
+    added = per_fit(
+        lambda f, ridge: penalty(ridge, f.weight, f.scale, intercept), rank, factor, problem.ridge
+    )
+    mean = functools.partial(problem.table().mean_outer, weight=factor.weight, status=answer.status)
+
+    def row_and_residual(fixed: tuple[Factor, Answer], row: Array) -> tuple[Array, Array]:
+        z = fixed[0].row(row[:-1], intercept)
+        return z, fixed[1].residual(z, row[-1], fixed[1].theta, intercept)[None]
+
+    def gradient(theta: Array) -> Array:
+        return added * theta - mean(row_and_residual, (factor, answer._replace(theta=theta)))[..., 0]
+
+    theta = implicit(gradient, answer.theta, lambda y: per_fit(Factor.solve, rank, factor, y))
+
+    def residual_terms(fixed: tuple[Factor, Answer], row: Array) -> tuple[Array, Array]:
+        z, r = row_and_residual(fixed, row)
+        return jnp.append(z, r), r
+
+    def target_terms(answer: Answer, row: Array) -> tuple[Array, Array]:
+        return (jnp.array([1, row[-1] / answer.scale - answer.mean]),) * 2
+
+    # With r the residual as found and d the step from there, the normal equations give
+    # mean((r - z . d)**2) = mean(r**2) - d . (mean(z r) + added * theta).
+    products, target = mean(residual_terms, (factor, answer))[..., 0], mean(target_terms, answer)
+    pull = known(lax.stop_gradient(added) * answer.theta, products[..., :-1]) + added * theta
+    growth, (root, weight) = known(1, target[..., 0, 0]), _moving_root(solved, problem, added)
+    mse = (known(answer.mse, products[..., -1]) - (known(0, theta) * pull).sum(-1)) / growth
+    shift = known(0, target[..., 0, 1]) / growth
+    total = known(answer.variance, target[..., 1, 1]) / growth - shift**2
+    total = total + jnp.where(factor.spans_constant, 0, (answer.mean + shift) ** 2)
+    moved = answer._replace(theta=theta + _drift(solved, problem, mean), mse=mse)
+    found = known(solved.coefficients, coefficients(problem, factor, moved))
+    return Solved(factor._replace(weight=weight), moved, found, root, total)
+
+
+def _drift(solved: Solved, problem: Problem, mean: Any) -> Array:
+    """The shortest solution is `G y` for some `y`, so it follows the normal matrix `G` out of its range."""
+    n, extra = solved.factor.root.shape[-1], int(problem.design.intercept)
+
+    def preimage(factor: Factor, theta: Array) -> Array:
+        return jnp.where(
+            factor.rank < n + extra, factor.solve(theta[:n] * (factor.scale.max() / factor.scale) ** 2), 0
+        )
+
+    def row_and_product(fixed: tuple[Factor, Array], row: Array) -> tuple[Array, Array]:
+        z = fixed[0].row(row[:-1], problem.design.intercept)[:n]
+        return z, (z @ fixed[1])[None]
+
+    y = per_fit(preimage, problem.rank, solved.factor, solved.answer.theta)
+    image = known(0, mean(row_and_product, (solved.factor, y))[..., 0])
+    return per_fit(lambda null, x: jnp.pad(null @ x, (0, extra)), problem.rank, solved.factor.null, image)
+
+
+def _moving_root(solved: Solved, problem: Problem, added: Array) -> tuple[Array, Array]:
+    """The root, for weights that still sum to one, and the total weight."""
+    factor, table = solved.factor, problem.table(with_target=not problem.is_shared)
+
+    def whitened(fixed: tuple[Factor, Array], row: Array) -> tuple[Array, Array]:
+        return (fixed[0].row(row[:-1], problem.design.intercept) @ fixed[1],) * 2
+
+    def moved(root: Array, products: Array, added: Array, growth: Array) -> Array:
+        # Pt G P has become I + e, and P (I + e)**-0.5 is the new root.
+        e, eye = known(0, products + root.T @ (added[:, None] * root)), np.eye(len(root))
+        return root @ (eye - e @ (eye / 2 - e @ (3 / 8 * eye - 5 / 16 * e))) * jnp.sqrt(growth)
+
+    growth = known(
+        1, table.mean_outer(lambda *_: (jnp.ones(1),) * 2, None, factor.weight, factor.status)[..., 0, 0]
+    )
+    products = table.mean_outer(whitened, (factor, solved.root), factor.weight, factor.status)
+    return per_fit(moved, problem.rank, solved.root, products, added, growth), factor.weight * growth

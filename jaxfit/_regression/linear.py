@@ -1,0 +1,131 @@
+"""What all linear fits share: their result, and the kernel that makes it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._fit import Regression
+from jaxfit._interface.inputs import resolution
+from jaxfit._interface.status import has_values
+from jaxfit._kernel import Argument, Kernel, staged
+from jaxfit._numerics.derivatives import divide, known, sqrt
+from jaxfit._numerics.double import power_of_two
+from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.rules import Function
+from jaxfit._numerics.svd import svd
+from jaxfit._regression.derivative import vary
+from jaxfit._regression.problem import Problem
+from jaxfit._regression.solve import Solved, solve
+from jaxfit._result import static
+
+
+class LinearFit(Regression):
+    """A model that is linear in its coefficients. `covariance()` is of `coef`, then any intercept."""
+
+    coef: Array
+    """The coefficients `(..., n)`."""
+    rss: Array
+    """The weighted sum of squared residuals."""
+    r_squared: Array
+    """The part of the target's variance that the model explains, or of its mean square if the model spans no constant."""
+    rank: Array
+    """The numerical rank of the design, with its intercept and ridge."""
+    dof: Array
+    """The number of rows that have weight, less the rank."""
+    _root: Array
+    """The inverse of the triangle of the design, for weights that sum to one."""
+    _summary: Array
+    """The total weight, the number of rows, and the ridge over that weight."""
+    _bordered: bool = static(default=False)
+    """Whether the last row of the root is an intercept's."""
+
+    def singular_values(self) -> Array:
+        """The singular values `(..., n)` of the weighted design, descending; those beyond its rank are zero.
+
+        With an intercept, they are those of the centred design.
+        """
+        return _singular_values(self)
+
+    def _reported(self, theta: Array) -> Array:
+        """The parameters of `covariance()`, as a linear function of those of the root."""
+        return theta
+
+    def _noise(self) -> tuple[Array, Array, Array]:
+        return self._summary[0], self.mse, self._summary[1] - self.rank
+
+    def _unit_covariance(self) -> Array:
+        reported = jax.vmap(self._reported, 1, 1)
+        root = reported(self._root)
+        # A ridge shrinks the coefficients and their scatter: with C = inv(G + ridge), the covariance is C G C.
+        shrunk = reported(self._root @ (sqrt(self._summary[2]) * self._root[: self.coef.shape[-1]]).T)
+        return root @ root.T - shrunk @ shrunk.T
+
+
+def _of_root(fit: LinearFit) -> Array:
+    """The singular values of the design are the reciprocals of the root's."""
+    clean, n = fit._opened(), fit.coef.shape[-1]
+    root, batch_rank = clean._root[..., :n, :], fit.status.ndim
+    unit = power_of_two(jnp.abs(lax.stop_gradient(root)).max((-2, -1)))
+    root = root / unit[..., None, None]
+    _, values, vectors = svd(lax.stop_gradient(root[..., :n]).mT)
+    values = known(values, sqrt(((vectors @ root) ** 2).sum(-1)))
+    values = jnp.sort(values)[..., ::-1]
+
+    def one(values: Array, unit: Array, rank: Array, summary: Array) -> Array:
+        inverse = divide(1, jnp.where(np.arange(n) < rank - fit._bordered, values, 0)) / unit
+        return sqrt(summary[0]) * inverse * sqrt(1 - summary[2] * (values * unit) ** 2)
+
+    found = jnp.sort(per_fit(one, batch_rank, values, unit, clean.rank, clean._summary))[..., ::-1]
+    return jnp.where(has_values(fit.status)[..., None], found, lax.stop_gradient(fit.mse)[..., None])
+
+
+_singular_values = Kernel(_of_root, (Argument("the fit", 0),))
+
+
+def linear_kernel(pose: Callable[..., Problem], *arguments: Argument) -> Callable[[Function], Kernel]:
+    """Make a kernel from `pose(*args, **options)` and a function of its problem, solution and common fields."""
+
+    def find(*args: Any, method: str, **options: Any) -> Solved:
+        problem = pose(*args, **options)
+        return solve(problem, method, resolution(problem.x))
+
+    def move(solved: Solved, *args: Any, method: str, **options: Any) -> Solved:
+        return vary(solved, pose(*args, **options))
+
+    def decorate(result: Function) -> Kernel:
+        @functools.wraps(result)
+        def finish(solved: Solved, *args: Any, method: str, **options: Any) -> Any:
+            problem = pose(*args, **options)
+            return result(problem, solved, _fields(solved, problem))
+
+        return staged(find, move, finish, *arguments)
+
+    return decorate
+
+
+def _fields(solved: Solved, problem: Problem) -> dict[str, Any]:
+    factor, answer = solved.factor, solved.answer
+    mse, alive = answer.mse * answer.scale * answer.scale, has_values(answer.status)
+    scale = jnp.pad(
+        factor.scale, [(0, 0)] * problem.rank + [(0, int(problem.design.intercept))], constant_values=1
+    )
+    ridge = (
+        0.0
+        if problem.ridge is None
+        else divide(jnp.where(has_values(factor.status), problem.ridge, 0), factor.weight)
+    )
+    return {
+        "status": answer.status,
+        "mse": mse,
+        "rss": mse * factor.weight,
+        "r_squared": 1 - divide(answer.mse, solved.total),
+        "rank": jnp.where(alive, factor.rank, 0).astype(jnp.int32),
+        "dof": jnp.where(alive, jnp.clip(factor.rows - factor.rank, 0, 2**31 - 1), 0).astype(jnp.int32),
+        "_root": solved.root / scale[..., None],
+        "_summary": jnp.stack(jnp.broadcast_arrays(factor.weight, factor.rows, ridge), -1),
+    }

@@ -1,0 +1,120 @@
+"""Linear least squares on a design matrix."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._interface.inputs import as_array, as_choice, as_column, as_size, as_weights
+from jaxfit._kernel import WEIGHTS, Argument
+from jaxfit._numerics.loops import per_fit
+from jaxfit._regression.linear import LinearFit, linear_kernel
+from jaxfit._regression.methods import METHODS
+from jaxfit._regression.problem import Design, Problem
+from jaxfit._regression.solve import Solved
+
+_A, _B = Argument("a", 2), Argument("b", 1)
+
+
+class LstsqFit(LinearFit):
+    """The model `b = a @ coef + intercept`."""
+
+    intercept: Array
+    """Zero, unless one was fitted."""
+    _centre: Array
+    """With an intercept, the mean row and then the prediction there. Otherwise empty."""
+
+    _exact = ("mse", "coef", "_centre", "_root")
+
+    def predict(self, a: ArrayLike) -> Array:
+        """The predictions `(..., k)` for rows `(..., k, n)`."""
+        return self._evaluate(LstsqFit._predict, (_A, _as_design(a, self.coef.shape[-1])))
+
+    def residuals(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """`b - predict(a)`."""
+        return self._on_rows(a, b, absolute=False)
+
+    def distances(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """The size of each residual."""
+        return self._on_rows(a, b, absolute=True)
+
+    def _on_rows(self, a: ArrayLike, b: ArrayLike, absolute: bool) -> Array:
+        a = _as_design(a, self.coef.shape[-1])
+        return self._evaluate(
+            LinearFit._error, (_A, a), (_B, as_column("b", b, a.shape[-2])), absolute=absolute
+        )
+
+    def _predict(self, row: Array) -> Array:
+        return (row - self._centre[:-1]) @ self.coef + self._centre[-1] if self._bordered else row @ self.coef
+
+    def _reported(self, theta: Array) -> Array:
+        return jnp.append(theta[:-1], theta[-1] - theta[:-1] @ self._centre[:-1]) if self._bordered else theta
+
+
+def lstsq(
+    a: ArrayLike,
+    b: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    *,
+    method: str = "auto",
+    intercept: bool = False,
+    ridge: ArrayLike = 0.0,
+    rcond: ArrayLike | None = None,
+) -> LstsqFit:
+    """Minimise `sum(weights * (b - a @ coef - intercept)**2) + ridge * sum(coef**2)`.
+
+    If the rank is deficient, the status is `DEGENERATE` and `coef` is the shortest of the minimisers.
+
+    Args:
+        a: `(..., m, n)`. A design that several targets share is factored once.
+        b: `(..., m)`. Several targets are a batch, on the leading axes.
+        weights: `(..., m)` factors of the squared residuals, or a boolean mask.
+        method: `"auto"` takes the fastest route that is accurate for each problem. `"qr"`, `"svd"`,
+            `"normal"` and `"eigh"` run that method, and flag as `DEGENERATE` what it cannot solve.
+        intercept: whether to fit a constant too, by centring the columns. The ridge leaves it alone.
+        ridge: `(...)`, added to the diagonal of the normal matrix.
+        rcond: `(...)`, the relative singular value below which the rank drops, once the columns have
+            length one. By default, `4 eps` for float32 and `max(m, n) eps` for float64.
+
+    >>> fit = jaxfit.lstsq([[-2], [-1], [0], [1], [2]], [-2, -1, 1, 2, 2], intercept=True)
+    >>> print(fit.coef.round(3), fit.intercept.round(3), fit.stderr().round(3))
+    [1.1] 0.4 [0.191 0.271]
+    """
+    a = _as_design(a)
+    if b is None:
+        raise TypeError("b is missing: pass the targets (..., m)")
+    rows = a.shape[-2]
+    penalty = None if isinstance(ridge, int | float) and ridge == 0 else as_size("ridge", ridge)
+    cutoff = None if rcond is None else as_size("rcond", rcond)
+    options = {"method": as_choice("method", method, METHODS), "intercept": bool(intercept)}
+    return _lstsq(a, as_column("b", b, rows), as_weights(weights, rows), penalty, cutoff, **options)
+
+
+def _as_design(value: Any, columns: int | None = None) -> Array:
+    a = as_array("a", value)
+    if a.ndim < 2 or a.shape[-1] == 0 or columns not in (None, a.shape[-1]):
+        fix = (
+            "write one column as a[:, None], or one row as a[None]"
+            if a.ndim < 2
+            else "give each regressor a column"
+        )
+        raise ValueError(f"a has shape {a.shape}, but must be (..., m, {columns or 'n'}): {fix}")
+    return a
+
+
+def _pose(a: Array, b: Array, weights: Array | None, ridge: Any, rcond: Any, intercept: bool) -> Problem:
+    return Problem(
+        a, b, weights, None, None if ridge is None else ridge.astype(float), rcond, Design(intercept)
+    )
+
+
+@linear_kernel(_pose, _A, _B, WEIGHTS, Argument("ridge", 0, False), Argument("rcond", 0, False))
+def _lstsq(problem: Problem, solved: Solved, fields: dict[str, Any]) -> LstsqFit:
+    found = solved.coefficients
+    if not problem.design.intercept:
+        return LstsqFit(coef=found, intercept=jnp.zeros(found.shape[:-1]), _centre=found[..., :0], **fields)
+    factor, answer = solved.factor, solved.answer
+    level = (answer.theta[..., -1] + answer.mean) * answer.scale
+    centre = per_fit(jnp.append, problem.rank, factor.origin * factor.scale, level)
+    return LstsqFit(coef=found[..., :-1], intercept=found[..., -1], _centre=centre, _bordered=True, **fields)

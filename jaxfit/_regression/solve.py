@@ -1,0 +1,62 @@
+"""Solve a batch of linear problems: factor each design once, then correct each answer as far as it needs."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit._moments.centre import Summed, summed
+from jaxfit._moments.table import Table
+from jaxfit._numerics.double import EPS
+from jaxfit._numerics.loops import per_fit
+from jaxfit._regression.methods import Settings, factorise
+from jaxfit._regression.problem import Answer, Factor, Problem
+from jaxfit._regression.refine import coefficients, polished, refined
+
+
+class Solved(NamedTuple):
+    """A batch of solutions. The factor has the batch shape of the design, which targets may share."""
+
+    factor: Factor
+    answer: Answer
+    coefficients: Array
+    """Those that users see."""
+    root: Array
+    """The factor's, bordered for an intercept."""
+    total: Array
+    """The mean square that `r_squared` compares with `answer.mse`."""
+
+
+def solve(problem: Problem, method: str, eps: float) -> Solved:
+    """Solve each problem, whose columns are known to the relative precision `eps`."""
+    rank, intercept = problem.rank, problem.design.intercept
+    settings, is_wide = Settings(method, intercept, eps), np.float64 in (problem.x.dtype, problem.b.dtype)
+    is_shared = problem.is_shared
+    factor, answer = factorise(
+        problem.table(with_target=not is_shared), problem.ridge, problem.rcond, settings
+    )
+    if is_shared:
+        answer = per_fit(_unsolved, rank, answer, summed(Table(problem.b[..., None], problem.weights)))
+    if is_shared or method == "auto":
+        precision = EPS if is_wide else float(np.finfo(np.float32).eps)
+        answer = polished(problem, factor, answer, precision, 1 if settings.squares else 4, is_shared)
+    if is_wide and method == "auto":
+        answer, found = refined(problem, factor, answer)
+    else:
+        found = coefficients(problem, factor, answer)
+    root = (
+        per_fit(lambda root: jnp.pad(root, (0, 1)) + np.diag([0] * len(root) + [1]), rank, factor.root)
+        if intercept
+        else factor.root
+    )
+    return Solved(
+        factor, answer, found, root, answer.variance + jnp.where(factor.spans_constant, 0, answer.mean**2)
+    )
+
+
+def _unsolved(like: Answer, target: Summed) -> Answer:
+    moments = target.centred()
+    scale, status = moments.scale[0], jnp.maximum(like.status, moments.status)
+    variance = jnp.maximum(moments.covariance[0, 0], 0)
+    return Answer(jnp.zeros_like(like.theta), variance, scale, moments.mean[0] / scale, variance, status)

@@ -8,9 +8,8 @@ import numpy as np
 import optax
 
 import jaxfit
-from benchmarks.harness import Case, Entry, Race, installed, jitted, on_gpu, random, torched
+from benchmarks.harness import CHECKED, Case, Entry, Race, installed, jitted, on_gpu, random, torched
 
-CHECKED = 64  # The answers of so many fits are checked.
 
 
 def formula(points, weights=None):

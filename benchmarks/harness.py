@@ -8,6 +8,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+CHECKED = 64  # The answers of so many fits are checked.
+
 
 @dataclasses.dataclass
 class Entry:

@@ -103,7 +103,7 @@ def summed_carefully(table: Table) -> Summed:
 
 
 def _about(origin: Array, table: Table) -> Summed:
-    return Summed(weighted_sums(table.map(lambda origin, row: row - origin, origin)), origin)
+    return Summed(weighted_sums(table, origin), origin)
 
 
 def _is_far(found: Summed) -> Array:

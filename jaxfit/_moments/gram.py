@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from jaxfit._moments.table import Table, weighed
-from jaxfit._numerics.batches import CHUNK, in_parts, sum_blocks, vectorized
+from jaxfit._numerics.batches import in_chunks, vectorized
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.eigen import symmetric
 
 _NARROW = 13  # More columns have too many products for one fused loop, and go to a matrix product.
+_BLOCK = 1024  # On a CPU, a batch of products of this length is faster than one long one.
 
 
 class Sums(NamedTuple):
@@ -30,11 +31,12 @@ class Sums(NamedTuple):
         return mean, self.second * inverse - jnp.outer(mean, mean)
 
 
-def weighted_sums(table: Table) -> Sums:
-    """The sums of each set of a batch. Not differentiable."""
-    width = table.width
-    if width > _NARROW:
-        return in_parts(_by_matrix_product, (table,), table.rank, -(-table.rows_in_all * width // CHUNK))
+def weighted_sums(table: Table, origin: Array | None = None) -> Sums:
+    """The sums of the rows of each set of a batch, less `origin`. Not differentiable."""
+    origin = jnp.zeros((1,) * table.rank + (table.width,)) if origin is None else origin
+    if table.width > _NARROW:
+        return _by_matrix_product(table, origin)
+    table = table.map(lambda origin, row: row - origin, origin)
     return table.sum(lambda _, x, w: Sums(w, _counted(w, table), w * x, symmetric(jnp.outer(w * x, x))))
 
 
@@ -44,25 +46,24 @@ def _counted(w: Array, table: Table) -> Array:
     return jnp.where(w > 0, 1.0, jnp.where(w == 0, 0.0, -jnp.inf))
 
 
-def _by_matrix_product(table: Table) -> Sums:
-    def scaled(shared: Any, data: Any, w: Array | None) -> Array:
-        row, w = weighed(table.row(shared, data), w)
-        return row * jnp.sqrt(w)
+def _by_matrix_product(table: Table, origin: Array) -> Sums:
+    def scaled(shared: Any, data: Any, w: Array | None) -> tuple[Array, Array]:
+        row, origin = table.row(shared[0], data), shared[1]
+        # The last column is often a target. Apart from it, the others are read as they lie, in whole vectors.
+        (head, _), (last, w) = weighed(row[:-1] - origin[:-1], w), weighed(row[-1] - origin[-1], w)
+        return head * jnp.sqrt(w), jnp.array([last, 1]) * jnp.sqrt(w)
 
-    def of_block(data: Any, weights: Array | None) -> Sums:
-        rows = vectorized(jax.vmap(scaled, (None, 0, 0)), table.rank)(table.shared, data, weights)
-        w = (
-            jnp.ones(rows.shape[:-1])
-            if weights is None
-            else jnp.broadcast_to(weights, rows.shape[:-1]).astype(float)
-        )
-        return Sums(
-            w.sum(-1),
-            _counted(w, table).sum(-1),
-            (jnp.sqrt(w)[..., None, :] @ rows)[..., 0, :],
-            rows.mT @ rows,
-        )
+    def products(x: Array, y: Array) -> Array:
+        blocks = x.shape[-2] // _BLOCK if x.shape[-2] % _BLOCK == 0 < x.shape[-2] else 1
+        x, y = (v.reshape(*v.shape[:-2], blocks, v.shape[-2] // blocks, v.shape[-1]) for v in (x, y))
+        return (x.mT @ y).sum(-3)
 
-    return sum_blocks(
-        of_block, table.rank, (table.data, table.weights), max(CHUNK // table.width, table.width)
-    )
+    def of_chunk(shared: Any, data: Any, weights: Array | None) -> Sums:
+        head, tail = vectorized(scaled, table.rank + 1)(shared, data, weights)
+        border = jnp.concatenate([products(tail, head), products(tail, tail)], -1)
+        second = jnp.block([[products(head, head), border[..., :1, :-2].mT], [border[..., :1, :-1]]])
+        w = jnp.broadcast_to(jnp.asarray(1 if weights is None else weights, float), head.shape[:-1])
+        return Sums(border[..., 1, -1], _counted(w, table).sum(-1), border[..., 1, :-1], second)
+
+    shared = jax.tree.map(lambda x: jnp.expand_dims(x, table.rank), (table.shared, origin))
+    return in_chunks(of_chunk, (shared, table.data, table.weights), table.rank, table.width)

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxfit._moments.gram import Sums, weighted_sums
 from jaxfit._moments.table import Table
+from jaxfit._numerics.batches import in_loop
 from jaxfit._numerics.eigen import symmetric
 from jaxfit._numerics.loops import per_fit
 from jaxfit._numerics.triangular import cholesky, over_triangle
@@ -36,4 +37,4 @@ def orthogonalised(table: Table, triangle: Array, centred: bool, penalty: Array 
 def from_scratch(table: Table, norms: Array, centred: bool, penalty: Array | None = None) -> Array:
     """The triangle at any condition number or rank, from a bound on the norm of each column."""
     start = norms[..., None] * np.eye(norms.shape[-1])
-    return lax.fori_loop(0, 3, lambda _, triangle: orthogonalised(table, triangle, centred, penalty), start)
+    return lax.fori_loop(0, 3, lambda i, triangle: orthogonalised(in_loop(table, i), triangle, centred, penalty), start)

@@ -32,6 +32,11 @@ def batch_shape(args: Any, rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(args)))
 
 
+def in_loop(data: T, counter: Any) -> T:
+    """`data`, tied to a loop's counter. Otherwise XLA hoists its float64 copy out of the loop, and stores it."""
+    return lax.optimization_barrier((data, counter))[0]
+
+
 def _numbers_per_fit(args: Any, rank: int) -> int:
     return max(1, sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(args)))
 
@@ -55,7 +60,7 @@ def redo(hard: Array, careful: Callable[..., T], args: tuple, answers: T) -> T:
         return x.reshape(count, *x.shape[rank:]).at[where].set(new, mode="drop").reshape(x.shape)
 
     def all_groups(state: tuple[Array, T]) -> tuple[Array, T]:
-        (queue,) = jnp.nonzero(hard.ravel(), size=count + size, fill_value=count)
+        queue = jnp.sort(jnp.pad(jnp.where(hard.ravel(), jnp.arange(count), count), (0, size), constant_values=count))
 
         def one_group(i: Array, answers: T) -> T:
             where = lax.dynamic_slice_in_dim(queue, i * size, size)
@@ -92,10 +97,7 @@ def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
 
     @jax.jit
     def part(start: Array) -> T:
-        def cut(x: Array) -> Array:
-            return lax.dynamic_slice_in_dim(x, start, size, axis) if x.shape[axis] > 1 else x
-
-        return in_parts(fn, jax.tree.map(cut, args), rank, parts // length)
+        return in_parts(fn, jax.tree.map(lambda x: _cut(x, start, size, axis), args), rank, parts // length)
 
     def step(i: Array, out: T) -> T:
         start = jnp.minimum(i * size, length - size)  # The last part overlaps the one before.
@@ -108,16 +110,25 @@ def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
     return lax.fori_loop(jnp.int64(0), -(-length // size), step, out)
 
 
-def sum_blocks(fn: Callable[..., T], rank: int, rows: tuple, size: int) -> T:
-    """The sum of `fn(*block)` over blocks of at most `size` rows."""
-    length = jax.tree.leaves(rows)[0].shape[rank]
-    if length <= size:
-        return fn(*rows)
+def in_chunks(fn: Callable[..., T], args: tuple, rank: int, width: int) -> T:
+    """`fn(*args)`, which is a sum over rows of `width` numbers, on about `CHUNK` numbers at a time.
 
-    def block(start: Any, size: int) -> T:
-        return fn(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size, rank), rows))
+    The axis of rows follows the batch axes. Arrays that have length one there are passed whole.
+    """
+    *batch, length = batch_shape(args, rank + 1)
+    size = 2 ** max(CHUNK // width, width).bit_length() // 2
 
-    def step(i: Array, total: T) -> T:
-        return jax.tree.map(jnp.add, total, block(i * size, size))
+    def over_rows(*args: Any) -> T:
+        def block(start: Any, size: int) -> T:
+            return fn(*jax.tree.map(lambda x: _cut(x, start, size, rank), args))
 
-    return lax.fori_loop(0, length // size, step, block(length - length % size, length % size))
+        def step(i: Array, total: T) -> T:
+            return jax.tree.map(jnp.add, total, block(i * size, size))
+
+        return lax.fori_loop(0, length // size, step, block(length - length % size, length % size))
+
+    return in_parts(fn if length <= size else over_rows, args, rank, -(-math.prod(batch) * length * width // CHUNK))
+
+
+def _cut(x: Array, start: Any, size: int, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, size, axis) if x.shape[axis] > 1 else x

@@ -16,12 +16,13 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxfit._numerics.batches import batch_shape, vectorized
+from jaxfit._numerics.batches import batch_shape, in_chunks, vectorized
 from jaxfit._numerics.rules import Function, pull_back, push_forward
 from jaxfit._numerics.sums import MOST_OPERANDS, fused_sum
 from jaxfit._numerics.unroll import Scalar, TooLarge, Unrolled
 
 Shape = tuple[int, ...]
+_LONG = 300  # Steps. Left to itself, XLA is slow to compile and to run a longer program.
 
 # Operands broadcast over their `rank` leading axes. Each output has its own leading shape in `leads`, and
 # is summed over the axes where that is one. So the transpose of a loop is another loop.
@@ -97,12 +98,10 @@ def _lower(*operands: Array, fn: Any, rank: int, leads: Sequence[Shape], platfor
     traced = jax.make_jaxpr(fn)(*cores(operands, rank))
     try:
         program = Unrolled(traced)
+        if not any(summed) and not _fits_one_loop(program):
+            raise TooLarge
     except TooLarge:
-        out = jax.tree.leaves(vectorized(fn, rank)(*operands))
-        return [
-            jnp.broadcast_to(x, full + x.shape[rank:]).sum(axes, x.dtype, keepdims=True)
-            for x, axes in zip(out, summed)
-        ]
+        return _by_vmap(fn, operands, full, summed)
 
     source = {
         scalar: (x, i) for x, array in zip(operands, program.inputs) for i, scalar in enumerate(array.flat)
@@ -138,6 +137,24 @@ def _lower(*operands: Array, fn: Any, rank: int, leads: Sequence[Shape], platfor
     return list(map(assemble, program.outputs, summed, leads, traced.out_avals))
 
 
+def _by_vmap(fn: Function, operands: Sequence[Array], full: Shape, summed: Sequence[Shape]) -> list[Array]:
+    rank = len(full)
+
+    def whole(*xs: Array) -> list[Array]:
+        lead, out = batch_shape(xs, rank), jax.tree.leaves(vectorized(fn, rank)(*xs))
+        return [jnp.broadcast_to(x, lead + x.shape[rank:]).sum(axes, x.dtype, keepdims=True) for x, axes in zip(out, summed)]
+
+    if set(summed) != {(rank - 1,)}:
+        return whole(*operands)
+    # Sums over rows are small, so taking the rows in chunks bounds the scratch.
+    numbers = sum(math.prod(x.shape[rank:]) for x in operands if x.shape[rank - 1] > 1) or 1
+    return in_chunks(whole, tuple(operands), rank - 1, numbers)
+
+
+def _fits_one_loop(program: Unrolled) -> bool:
+    return max(len(program.arguments), len(program.results)) < MOST_OPERANDS
+
+
 def _long(shape: Shape) -> Shape:
     return tuple(n for n in shape if n != 1)
 
@@ -151,8 +168,7 @@ def _entry(x: Array, index: int, rank: int) -> Array:
 def _is_heavy(program: Unrolled, arguments: Sequence[Array], full: Shape) -> bool:
     """Whether a loop of its own pays. Rows are too many to store for the sake of a few steps."""
     over_rows = any(x.size > 1 and x.shape[-1] != full[-1] for x in arguments)
-    fits = max(len(arguments), len(program.results)) < MOST_OPERANDS
-    return fits and math.prod(full) >= 2 and len(program.steps) > (300 if over_rows else 12)
+    return _fits_one_loop(program) and math.prod(full) >= 2 and len(program.steps) > (_LONG if over_rows else 12)
 
 
 def _one_loop(program: Unrolled, arguments: Sequence[Array], full: Shape) -> list[Array]:

@@ -22,7 +22,7 @@ from jaxfit._numerics.batches import batch_shape, in_parts, vectorized
 from jaxfit._numerics.rules import Function, pull_back, push_forward
 
 # A solver's scratch rivals the size of short sets. On a CPU, it is reused for one part of them after another.
-_SHORT, _FITS_AT_ONCE = 256, 2**15
+_SHORT, _AT_ONCE = 256, 2**20
 
 _sealed_p = Primitive("sealed")
 _sealed_p.multiple_results = True
@@ -107,9 +107,9 @@ def _lower(
     def whole(*xs: Array) -> list[Array]:
         return jax.tree.leaves(fn(*xs))
 
-    fits = math.prod(batch_shape(ctx.avals_in, rank))
-    short = sum(x.size for x in ctx.avals_in) <= _SHORT * fits
-    parts = fits // _FITS_AT_ONCE if chunked and stages and short else 1
+    numbers = sum(x.size for x in ctx.avals_in)
+    short = numbers <= _SHORT * math.prod(batch_shape(ctx.avals_in, rank))
+    parts = numbers // _AT_ONCE if chunked and stages and short else 1
     with wide():
         return mlir.lower_fun(lambda *xs: in_parts(whole, xs, rank, parts), multiple_results=True)(
             ctx, *operands

@@ -1,17 +1,18 @@
 """The singular value decomposition of a batch of square matrices."""
 
-import functools
 import math
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxfit._numerics.batches import in_parts
 from jaxfit._numerics.derivatives import divide, inverse_sqrt
 from jaxfit._numerics.double import EPS
+from jaxfit._numerics.loops import per_fit
 
-_SMALL = 8  # On a CPU, LAPACK is faster above this order, or on fewer matrices than `_MANY`.
-_MANY = 512
+_SMALL = 6  # A sweep up to this order is unrolled. On a CPU, it then beats LAPACK on `_MANY` matrices or more.
+_MANY = 2048
 _SWEEPS = 40
 
 Decomposition = tuple[Array, Array, Array]
@@ -22,58 +23,69 @@ def svd(matrices: Array, symmetric: bool = False) -> Decomposition:
 
     The matrices are finite, of norm near one. If they are `symmetric`, this is their eigendecomposition.
     """
-    count, order = math.prod(matrices.shape[:-2]), matrices.shape[-1]
 
     def by_library(matrices: Array) -> Decomposition:
         u, s, v = jnp.linalg.svd(matrices, hermitian=symmetric)
         return u.mT, s, v
 
-    def in_cache(matrices: Array) -> Decomposition:
-        return in_parts(jacobi, (matrices,), matrices.ndim - 2, matrices.size // 2**14)
-
+    count = math.prod(matrices.shape[:-2])
     if count <= 1:
         return by_library(matrices)
-    # A GPU's library would loop over the batch.
-    return lax.platform_dependent(
-        matrices, cpu=in_cache if order <= _SMALL and count >= _MANY else by_library, default=jacobi
-    )
+    if count >= _MANY and matrices.shape[-1] <= _SMALL:
+        return jacobi(matrices)
+    return lax.platform_dependent(matrices, cpu=by_library, default=jacobi)  # A GPU's library loops over the batch.
 
 
 def jacobi(matrices: Array) -> Decomposition:
-    """Hestenes' method: rotate pairs of columns until all are orthogonal, with the batch as the last axis."""
-    order = matrices.shape[-1]
-    half = (order + 1) // 2
-    flat = matrices.reshape(-1, order, order)
-    both = jnp.concatenate([flat, jnp.broadcast_to(jnp.eye(order), flat.shape)], 1)  # A above V.
-    columns = jnp.pad(both.T, ((0, order % 2), (0, 0), (0, 0)))
+    """Hestenes' method: rotate pairs of columns until all are orthogonal."""
+    rank, order = matrices.ndim - 2, matrices.shape[-1]
+    rounds, small = _tournament(order), order <= _SMALL
 
-    def dot(x: Array, y: Array) -> Array:
-        products = x[:, :order] * y[:, :order]
-        return products.sum(1) if order > 32 else functools.reduce(jnp.add, jnp.unstack(products, axis=1))
+    def pack(x: Array) -> Any:  # Row k holds column k of A V, then of V. Between loops, scalars need no shuffling.
+        return list(x.ravel()) if small else x
 
-    def one_round(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        x, y, turned = state
-        xx, yy, xy = dot(x, x), dot(y, y), dot(x, y)
-        xy = jnp.where((xy * xy > order * EPS**2 * xx * yy) & (xx * yy > 1e-290), xy, 0)
-        gap = (xx - yy) / 2
-        tan = divide(xy, gap + jnp.where(gap < 0, -1, 1) * jnp.sqrt(gap * gap + xy * xy))
-        cos = inverse_sqrt(1 + tan * tan)[:, None]
-        x, y = cos * (x + tan[:, None] * y), cos * (y - tan[:, None] * x)
-        if half > 1:  # As in a tournament, all but the first move on one seat, and so each pair meets once.
-            x, y = jnp.concatenate([x[:1], y[:1], x[1:-1]]), jnp.concatenate([y[1:], x[-1:]])
-        return x, y, turned | (tan != 0)
+    def sweep(packed: Any) -> tuple[Any, Array]:
+        x = jnp.asarray(packed).reshape(order, 2 * order)
+        if small:
+            turned = []
+            for partner in rounds:
+                x, tan = _rotate(x, partner)
+                turned.append(tan)
+        else:
+            x, turned = lax.scan(_rotate, x, rounds)
+        return pack(x), (jnp.asarray(turned) != 0).any()
 
-    def sweep(state: tuple) -> tuple:
-        x, y, turned = lax.fori_loop(
-            0, 2 * half - 1, one_round, (*state[:2], jnp.zeros_like(state[0][:, 0], bool))
-        )
-        return x, y, turned.any(), state[3] + 1
+    def step(state: tuple[Any, Array, int]) -> tuple[Any, Array, int]:
+        return *per_fit(sweep, rank, state[0]), state[2] + 1
 
-    x, y, *_ = lax.while_loop(
-        lambda s: s[2] & (s[3] < _SWEEPS), sweep, (columns[:half], columns[half:], True, 0)
-    )
-    columns = jnp.concatenate([x, y])[:order]
-    s = jnp.sqrt(dot(columns, columns))
-    u, v = divide(columns[:, :order], s[:, None]), columns[:, order:]
-    u, s, v = (jnp.moveaxis(x, -1, 0).reshape(matrices.shape[:-2] + x.shape[:-1]) for x in (u, s, v))
-    return u, s, v
+    def finish(packed: Any) -> Decomposition:
+        image, v = jnp.split(jnp.asarray(packed).reshape(order, 2 * order), 2, 1)
+        s = jnp.sqrt((image * image).sum(1))
+        return image * divide(1, s)[:, None], s, v
+
+    start = per_fit(lambda a: pack(jnp.hstack([a.T, np.eye(order)])), rank, matrices), jnp.ones(matrices.shape[:-2], bool), 0
+    return per_fit(finish, rank, lax.while_loop(lambda state: state[1].any() & (state[2] < _SWEEPS), step, start)[0])
+
+
+def _rotate(x: Array, partner: Any) -> tuple[Array, Array]:
+    """Make each column orthogonal to its partner. Also returns the tangents of the angles."""
+    order = len(x)
+    y = jnp.array([x[k] for k in partner.tolist()]) if isinstance(partner, np.ndarray) else x[partner]
+    leads = partner > np.arange(order)  # Both of a pair take the same steps, so that they are done once.
+    own, other, xy = ((p[:, :order] * q[:, :order]).sum(1) for p, q in ((x, x), (y, y), (x, y)))
+    gap = (jnp.where(leads, own, other) - jnp.where(leads, other, own)) / 2
+    skew = (xy * xy > order * EPS**2 * (own * other)) & (own * other > 1e-290)
+    tan = divide(jnp.where(skew, xy, 0), gap + jnp.where(gap < 0, -1, 1) * jnp.sqrt(gap * gap + xy * xy))
+    tan = jnp.where(partner == np.arange(order), 0, tan)
+    cos = jnp.where(partner == np.arange(order), 1, inverse_sqrt(1 + tan * tan))
+    return cos[:, None] * x + (jnp.where(leads, 1, -1) * (cos * tan))[:, None] * y, tan
+
+
+def _tournament(players: int) -> np.ndarray:
+    """Each player's opponent in each round, so that all pairs meet. Whoever sits out is their own opponent."""
+    rounds = players - 1 + players % 2
+    opponents = (np.arange(rounds)[:, None] - np.arange(rounds)) % rounds
+    if players == rounds:
+        return opponents
+    idle = opponents == np.arange(rounds)  # The last player fills that gap.
+    return np.column_stack([np.where(idle, rounds, opponents), idle.argmax(1)])

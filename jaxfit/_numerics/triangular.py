@@ -25,7 +25,8 @@ def over_triangle(rows: Array, triangle: Array) -> Array:
     """`rows @ inv(triangle)` for one row or several, by substitution, which is stable for any triangle."""
     order = len(triangle)
     if order > _SMALL:
-        return lax.linalg.triangular_solve(triangle, jnp.atleast_2d(rows)).reshape(rows.shape)
+        transposed = rows.reshape(-1, order).T  # LAPACK then reads the rows as they lie.
+        return lax.linalg.triangular_solve(triangle, transposed, left_side=True, transpose_a=True).T.reshape(rows.shape)
     columns = []
     for k in range(order):
         columns.append(rows[..., k] * (1 / triangle[k, k]))

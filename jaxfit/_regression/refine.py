@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._interface.status import has_values
-from jaxfit._numerics.batches import redo, select
+from jaxfit._numerics.batches import in_loop, redo, select
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.double import EPS, Double, hstack, power_of_two
 from jaxfit._numerics.loops import per_fit, sum_rows
@@ -49,7 +49,7 @@ def polished(
 
     def step(state: tuple[Answer, Array, int]) -> tuple[Answer, Array, int]:
         answer, short, count = state
-        sums = problem.table().weighed_against(factor.weight).sum(terms, (factor, answer))
+        sums = in_loop(problem.table(), count).weighed_against(factor.weight).sum(terms, (factor, answer))
         new, still = per_fit(stepped, rank, factor, answer, problem.ridge, *sums)
         return (
             answer._replace(
@@ -140,7 +140,7 @@ def _in_double_precision(problem: Problem, factor: Factor, answer: Answer) -> tu
 
     def step(i: Array, state: tuple[Double, Array]) -> tuple[Double, Array]:
         sums = sum_rows(
-            terms, rank, (problem.shared, factor, answer, state[0]), problem.x, problem.b, problem.weights
+            terms, rank, (problem.shared, factor, answer, state[0]), *in_loop((problem.x, problem.b, problem.weights), i)
         )
         return select(i < steps, per_fit(stepped, rank, factor, state[0], problem.ridge, *sums), state)
 

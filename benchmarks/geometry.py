@@ -11,7 +11,6 @@ import jaxfit
 from benchmarks.harness import CHECKED, Case, Entry, Race, installed, jitted, on_gpu, random, torched
 
 
-
 def formula(points, weights=None):
     """The line by two passes of means."""
     mean = partial(jnp.average, axis=-1, weights=weights)

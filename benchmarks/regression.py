@@ -16,7 +16,9 @@ def system(shape, dtype=np.float32):
 
 
 def exact(a, b):
-    return np.array([np.linalg.lstsq(*(np.asarray(v, float) for v in pair))[0] for pair in zip(a[:CHECKED], b)])
+    return np.array(
+        [np.linalg.lstsq(*(np.asarray(v, float) for v in pair))[0] for pair in zip(a[:CHECKED], b)]
+    )
 
 
 def by_qr(a, b):
@@ -31,7 +33,9 @@ def by_svd(a, b):
 def by_lineax(a, b, solver="QR"):
     import lineax
 
-    return lineax.linear_solve(lineax.MatrixLinearOperator(a), b, getattr(lineax, solver)(), throw=False).value
+    return lineax.linear_solve(
+        lineax.MatrixLinearOperator(a), b, getattr(lineax, solver)(), throw=False
+    ).value
 
 
 def by_torch(a, b, driver):
@@ -59,13 +63,17 @@ def plain(shape, method="auto", call="plain"):
     host = system(shape, np.float64 if call == "float64" else np.float32)
     data, fit = host if call == "NumPy" else jax.device_put(host), partial(jaxfit.lstsq, method=method)
     run = {"jit": jax.jit(fit), "vmap": jax.vmap(fit)}.get(call, fit)
-    peers = [jitted(name, jax.vmap(fn), *data, fraction=part_of(shape)) for name, fn in solvers(method).items()]
+    peers = [
+        jitted(name, jax.vmap(fn), *data, fraction=part_of(shape)) for name, fn in solvers(method).items()
+    ]
     if installed("torch") and not (method == "svd" and on_gpu()):
         solve = partial(by_torch, driver="gelsd" if method == "svd" else "gels")
         peers.append(torched("torch", solve, *host, fraction=part_of(shape) if shape[1] > 256 else 1))
     normal = jax.vmap(lambda a, b: jnp.linalg.solve(a.T @ a, b @ a))
     peers.append(jitted("normal equations", normal, *data, is_peer=False))
-    return Race(data, Entry("jaxfit", lambda: run(*data), lambda out: out.coef), peers, exact(*host), compiled=fit)
+    return Race(
+        data, Entry("jaxfit", lambda: run(*data), lambda out: out.coef), peers, exact(*host), compiled=fit
+    )
 
 
 def gradient(shape):
@@ -77,7 +85,10 @@ def gradient(shape):
     with jax.enable_x64(True):
         expected = np.asarray(of(jax.vmap(by_qr))(*(x[:CHECKED].astype(float) for x in host))[0])
     first = {"answer": lambda out: out[0]}
-    peers = [jitted(name, of(jax.vmap(fn)), *data, fraction=part_of(shape), **first) for name, fn in solvers("auto").items()]
+    peers = [
+        jitted(name, of(jax.vmap(fn)), *data, fraction=part_of(shape), **first)
+        for name, fn in solvers("auto").items()
+    ]
     return Race(data, Entry("jaxfit", lambda: ours(*data), **first), peers, expected, compiled=ours)
 
 
@@ -98,16 +109,30 @@ def polynomial(shape, degree):
     y = np.exp(x) + random(*shape) / 10
     data, fit = jax.device_put((x, y)), partial(jaxfit.fit_polynomial, degree=degree)
     peers = [
-        jitted("jnp.polyfit", jax.vmap(lambda x, y: jnp.polyfit(x, y, degree)[::-1]), *data, fraction=part_of(shape)),
-        jitted("JAX QR", jax.vmap(lambda x, y: by_qr(jnp.vander(x, degree + 1, True), y)), *data, fraction=part_of(shape)),
+        jitted(
+            "jnp.polyfit",
+            jax.vmap(lambda x, y: jnp.polyfit(x, y, degree)[::-1]),
+            *data,
+            fraction=part_of(shape),
+        ),
+        jitted(
+            "JAX QR",
+            jax.vmap(lambda x, y: by_qr(jnp.vander(x, degree + 1, True), y)),
+            *data,
+            fraction=part_of(shape),
+        ),
     ]
     expected = exact(x[:CHECKED, :, None].astype(float) ** np.arange(degree + 1), y)
-    return Race(data, Entry("jaxfit", lambda: fit(*data), lambda out: out.coef), peers, expected, compiled=fit)
+    return Race(
+        data, Entry("jaxfit", lambda: fit(*data), lambda out: out.coef), peers, expected, compiled=fit
+    )
 
 
 def cases():
     def case(name, race, shape, *args, ratio=2, milliseconds=None):
-        return Case(name.format(" x ".join(map(str, shape))), partial(race, shape, *args), ratio, milliseconds)
+        return Case(
+            name.format(" x ".join(map(str, shape))), partial(race, shape, *args), ratio, milliseconds
+        )
 
     grow = 16 if on_gpu() else 1
     table = [(2**16, 32, 3, 12, 0.5), (2**14, 128, 4, 6, 0.35), (2**13, 128, 8, 4, 0.6)]

@@ -1,8 +1,11 @@
 """The table of fits that drives the contract suite. A new fit joins it with one row."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from functools import partial
+
+import numpy as np
 
 import jaxfit
 from tests.support import cloud
@@ -16,8 +19,8 @@ class Row:
     sample: Callable
     """Float64 data, as a tuple, from a generator and the shape `(..., n)`."""
     fields: dict
-    """Each smooth field, and the power of the data's scale that it carries."""
-    methods: tuple = ("distances", "residuals", "project")
+    """Each smooth field, and the power of the data's scale that it carries, if it carries one."""
+    methods: tuple = ("residuals", "project")
     """Those that take the data."""
     tolerance: float = 3e-7
 
@@ -26,6 +29,17 @@ def points(*deviations):
     return lambda rng, shape: (cloud(rng, shape, deviations),)
 
 
+def system(rng, shape):
+    a = rng.standard_normal((*shape, 2)) + 1
+    return a, a @ [1, -2] + rng.standard_normal(shape) + 3
+
+
+def series(rng, shape):
+    x = rng.uniform(1, 4, shape)
+    return x, np.sin(x) + 0.3 * rng.standard_normal(shape)
+
+
+LINEAR = {"mse": 2, "rss": 2, "r_squared": 0}
 FLAT = {"mse": 2, "centroid": 1}
 LINE = FLAT | {"r": 1, "theta": 0, "direction": 0, "normal": 0, "slope": 0, "intercept": 1}
 PLANE = FLAT | {"normal": 0, "offset": 1, "variances": 2}
@@ -47,5 +61,26 @@ FITS = [
         points(5, 2.5, 1, 0.4, 0.1),
         SUBSPACE,
         ("distances", "project"),
+    ),
+    Row(
+        "lstsq",
+        partial(jaxfit.lstsq, intercept=True),
+        system,
+        LINEAR | {"coef": 0, "intercept": 1},
+        ("residuals",),
+    ),
+    Row(
+        "polynomial",
+        partial(jaxfit.fit_polynomial, degree=2),
+        series,
+        LINEAR | {"coef": None},
+        ("residuals",),
+    ),
+    Row(
+        "basis",
+        partial(jaxfit.fit_basis, basis=(operator.pos, partial(operator.truediv, 1))),
+        series,
+        LINEAR | {"coef": None},
+        ("residuals",),
     ),
 ]

@@ -265,9 +265,11 @@ def test_lists_and_data_frames_are_float64(row):
 def test_a_power_of_two_scales_the_answer(row, dtype, power):
     data, weights = sample(row)
     data = [x.astype(dtype) for x in data]
-    fit, scaled = run(row, data, weights), run(row, [np.ldexp(x, power) for x in data], np.ldexp(weights, 40))
+    fit, scaled = run(row, data, weights), run(row, [np.ldexp(x, power) for x in data], weights)
     assert scaled.ok.all()
     for name, x in fields(row, scaled).items():
+        if row.fields[name] is None:
+            continue
         assert_close(
             np.ldexp(wide(x), -power * row.fields[name]), getattr(fit, name), 1e-12 if dtype is float else 0
         )

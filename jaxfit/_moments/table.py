@@ -94,9 +94,7 @@ class Table:
                 row = lax.stop_gradient(self.row(own, data))
                 u, v = lax.stop_gradient(pair(shared, row))
                 keep &= jnp.isfinite(row).all() & (jnp.abs(u).sum() * jnp.abs(v).sum() < jnp.inf)
-            u, v = (
-                jnp.where(keep, x, 0) for x in pair(gate(keep, shared), self.row(*gate(keep, (own, data))))
-            )
+            u, v = pair(shared, jnp.where(keep, self.row(*gate(keep, (own, data))), 0))
             return jnp.outer(jnp.where(keep, inverse if w is None else inverse * w, 0) * u, v)
 
         fixed = shared, self.shared, divide(1, weight), has_values(status)

@@ -28,7 +28,8 @@ def orthogonalised(table: Table, triangle: Array, centred: bool, penalty: Array 
         if penalty is not None:
             rows = over_triangle(jnp.sqrt(penalty) * eye, jnp.triu(triangle))
             gram = gram + symmetric(rows.T @ rows)
-        return cholesky(gram + 2.0**-46 * len(eye) * eye) @ jnp.triu(triangle)
+        shift = 2.0**-46 * len(eye)
+        return cholesky((gram + shift * eye) / (1 + shift)) @ jnp.triu(triangle)
 
     sums = weighted_sums(table.map(lambda triangle, row: over_triangle(row, triangle), triangle))
     return per_fit(corrected, table.rank, triangle, sums, penalty)
@@ -37,4 +38,6 @@ def orthogonalised(table: Table, triangle: Array, centred: bool, penalty: Array 
 def from_scratch(table: Table, norms: Array, centred: bool, penalty: Array | None = None) -> Array:
     """The triangle at any condition number or rank, from a bound on the norm of each column."""
     start = norms[..., None] * np.eye(norms.shape[-1])
-    return lax.fori_loop(0, 3, lambda i, triangle: orthogonalised(in_loop(table, i), triangle, centred, penalty), start)
+    return lax.fori_loop(
+        0, 3, lambda i, triangle: orthogonalised(in_loop(table, i), triangle, centred, penalty), start
+    )

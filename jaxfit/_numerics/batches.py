@@ -3,6 +3,7 @@
 Arguments are pytrees whose arrays lead with the batch axes, each of full length or of length one.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,8 +14,8 @@ from jax import Array, lax
 
 T = TypeVar("T")
 
-CHUNK = 2**19
-"""How many numbers of the data to hold in float64 at once."""
+# How many numbers of the data to hold in float64 at once: what fits a cache, or what keeps a GPU busy.
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**19, 2**24
 
 
 def expand(x: Array, like: Array) -> Array:
@@ -60,7 +61,9 @@ def redo(hard: Array, careful: Callable[..., T], args: tuple, answers: T) -> T:
         return x.reshape(count, *x.shape[rank:]).at[where].set(new, mode="drop").reshape(x.shape)
 
     def all_groups(state: tuple[Array, T]) -> tuple[Array, T]:
-        queue = jnp.sort(jnp.pad(jnp.where(hard.ravel(), jnp.arange(count), count), (0, size), constant_values=count))
+        queue = jnp.sort(
+            jnp.pad(jnp.where(hard.ravel(), jnp.arange(count), count), (0, size), constant_values=count)
+        )
 
         def one_group(i: Array, answers: T) -> T:
             where = lax.dynamic_slice_in_dim(queue, i * size, size)
@@ -111,12 +114,21 @@ def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
 
 
 def in_chunks(fn: Callable[..., T], args: tuple, rank: int, width: int) -> T:
-    """`fn(*args)`, which is a sum over rows of `width` numbers, on about `CHUNK` numbers at a time.
+    """`fn(*args)`, which is a sum over rows of `width` numbers, on a chunk of them at a time.
 
     The axis of rows follows the batch axes. Arrays that have length one there are passed whole.
     """
+    if math.prod(batch_shape(args, rank + 1)) * width <= _CHUNK_ON_CPU:
+        return fn(*args)
+    cpu, gpu = (
+        functools.partial(_in_chunks, fn, rank, width, size) for size in (_CHUNK_ON_CPU, _CHUNK_ON_GPU)
+    )
+    return lax.platform_dependent(args, cpu=cpu, default=gpu)
+
+
+def _in_chunks(fn: Callable[..., T], rank: int, width: int, chunk: int, args: tuple) -> T:
     *batch, length = batch_shape(args, rank + 1)
-    size = 2 ** max(CHUNK // width, width).bit_length() // 2
+    size = 2 ** max(chunk // width, width).bit_length() // 2
 
     def over_rows(*args: Any) -> T:
         def block(start: Any, size: int) -> T:
@@ -127,7 +139,9 @@ def in_chunks(fn: Callable[..., T], args: tuple, rank: int, width: int) -> T:
 
         return lax.fori_loop(0, length // size, step, block(length - length % size, length % size))
 
-    return in_parts(fn if length <= size else over_rows, args, rank, -(-math.prod(batch) * length * width // CHUNK))
+    return in_parts(
+        fn if length <= size else over_rows, args, rank, -(-math.prod(batch) * length * width // chunk)
+    )
 
 
 def _cut(x: Array, start: Any, size: int, axis: int) -> Array:

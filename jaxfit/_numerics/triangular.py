@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxfit._numerics.derivatives import inverse_sqrt
 
-_SMALL = 10
+_SMALL = 9
 
 
 def cholesky(matrix: Array) -> Array:
@@ -26,7 +26,9 @@ def over_triangle(rows: Array, triangle: Array) -> Array:
     order = len(triangle)
     if order > _SMALL:
         transposed = rows.reshape(-1, order).T  # LAPACK then reads the rows as they lie.
-        return lax.linalg.triangular_solve(triangle, transposed, left_side=True, transpose_a=True).T.reshape(rows.shape)
+        return lax.linalg.triangular_solve(triangle, transposed, left_side=True, transpose_a=True).T.reshape(
+            rows.shape
+        )
     columns = []
     for k in range(order):
         columns.append(rows[..., k] * (1 / triangle[k, k]))

@@ -126,7 +126,7 @@ class Unrolled:
         values = dict(zip(self.arguments, arguments))
         for step in self.steps:
             args = [values[x] if isinstance(x, Scalar) else x for x in step.args]
-            if step.primitive.name == "select_n":
+            if step.primitive.name == "select_n" and any(map(np.ndim, args)):
                 args = jnp.broadcast_arrays(*args)
             values[step] = step.primitive.bind(*args, **dict(step.params))
         return [values[x] for x in self.results]

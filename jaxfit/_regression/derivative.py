@@ -25,18 +25,12 @@ def vary(solved: Solved, problem: Problem) -> Solved:
     )
     mean = functools.partial(problem.table().mean_outer, weight=factor.weight, status=answer.status)
 
-    def row_and_residual(fixed: tuple[Factor, Answer], row: Array) -> tuple[Array, Array]:
-        z = fixed[0].row(row[:-1], intercept)
-        return z, fixed[1].residual(z, row[-1], fixed[1].theta, intercept)[None]
-
-    def gradient(theta: Array) -> Array:
-        return added * theta - mean(row_and_residual, (factor, answer._replace(theta=theta)))[..., 0]
-
-    theta = implicit(gradient, answer.theta, lambda y: per_fit(Factor.solve, rank, factor, y))
+    theta, drift = _moving_coefficients(solved, problem, added, mean)
 
     def residual_terms(fixed: tuple[Factor, Answer], row: Array) -> tuple[Array, Array]:
-        z, r = row_and_residual(fixed, row)
-        return jnp.append(z, r), r
+        z = fixed[0].row(row[:-1], intercept)
+        r = fixed[1].residual(z, row[-1], fixed[1].theta, intercept)
+        return jnp.append(z, r), r[None]
 
     def target_terms(answer: Answer, row: Array) -> tuple[Array, Array]:
         return (jnp.array([1, row[-1] / answer.scale - answer.mean]),) * 2
@@ -50,27 +44,38 @@ def vary(solved: Solved, problem: Problem) -> Solved:
     shift = known(0, target[..., 0, 1]) / growth
     total = known(answer.variance, target[..., 1, 1]) / growth - shift**2
     total = total + jnp.where(factor.spans_constant, 0, (answer.mean + shift) ** 2)
-    moved = answer._replace(theta=theta + _drift(solved, problem, mean), mse=mse)
+    moved = answer._replace(theta=theta + drift, mse=mse)
     found = known(solved.coefficients, coefficients(problem, factor, moved))
-    return Solved(factor._replace(weight=weight), moved, found, root, total)
+    return Solved(factor._replace(weight=weight), moved, found, root, known(solved.total, total))
 
 
-def _drift(solved: Solved, problem: Problem, mean: Any) -> Array:
-    """The shortest solution is `G y` for some `y`, so it follows the normal matrix `G` out of its range."""
-    n, extra = solved.factor.root.shape[-1], int(problem.design.intercept)
+def _moving_coefficients(solved: Solved, problem: Problem, added: Array, mean: Any) -> tuple[Array, Array]:
+    """The root of the normal equations, and its drift within their null space.
+
+    The shortest solution is `G y` for some `y`, so it follows the normal matrix `G` out of its range.
+    """
+    factor, answer, rank, intercept = solved.factor, solved.answer, problem.rank, problem.design.intercept
+    n = factor.root.shape[-1]
 
     def preimage(factor: Factor, theta: Array) -> Array:
-        return jnp.where(
-            factor.rank < n + extra, factor.solve(theta[:n] * (factor.scale.max() / factor.scale) ** 2), 0
-        )
+        y = factor.solve(theta[:n] * (factor.scale.max() / factor.scale) ** 2)
+        return jnp.where(factor.rank < n + intercept, y, 0)
 
-    def row_and_product(fixed: tuple[Factor, Array], row: Array) -> tuple[Array, Array]:
-        z = fixed[0].row(row[:-1], problem.design.intercept)[:n]
-        return z, (z @ fixed[1])[None]
+    def terms(fixed: tuple[Factor, Answer, Array], row: Array) -> tuple[Array, Array]:
+        z = fixed[0].row(row[:-1], intercept)
+        product = lax.stop_gradient(z[:n] @ fixed[2])  # Its change moves the image only within the range.
+        return z, jnp.array([fixed[1].residual(z, row[-1], fixed[1].theta, intercept), product])
 
-    y = per_fit(preimage, problem.rank, solved.factor, solved.answer.theta)
-    image = known(0, mean(row_and_product, (solved.factor, y))[..., 0])
-    return per_fit(lambda null, x: jnp.pad(null @ x, (0, extra)), problem.rank, solved.factor.null, image)
+    def conditions(unknown: tuple[Array, Array]) -> tuple[Array, Array]:  # Both come from one pass.
+        theta, image = unknown
+        means = mean(terms, (factor, answer._replace(theta=theta), y))
+        return added * theta - means[..., 0], image - means[..., 1]
+
+    y, root = per_fit(preimage, rank, factor, answer.theta), (answer.theta, jnp.zeros_like(answer.theta))
+    theta, image = implicit(conditions, root, lambda v: (per_fit(Factor.solve, rank, factor, v[0]), v[1]))
+    return theta, per_fit(
+        lambda null, x: jnp.pad(null @ x[:n], (0, int(intercept))), rank, factor.null, image
+    )
 
 
 def _moving_root(solved: Solved, problem: Problem, added: Array) -> tuple[Array, Array]:

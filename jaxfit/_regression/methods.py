@@ -24,7 +24,7 @@ METHODS = ("auto", "qr", "svd", "normal", "eigh")
 
 # The condition numbers up to which a method's quick route holds. The normal equations err by the square
 # times EPS: "auto" leaves them while that is below float32's rounding, and "normal" flags an error of 1e-5.
-_LIMITS = {"auto": 1.5e4, "normal": 2e5, "eigh": 2e5, "qr": 1e6, "svd": 1e6}
+_LIMITS = {"auto": 1.5e4, "normal": 1e5, "eigh": 1e5, "qr": 1e6, "svd": 1e6}
 
 Solution = tuple[Factor, Answer]
 

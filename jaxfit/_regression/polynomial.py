@@ -106,7 +106,7 @@ def _pose(x: Array, y: Array, weights: Array | None, degree: int) -> Problem:
     low, high = lax.reduce(
         ends,
         [np.float64(np.inf)] * 2,
-        lambda a, b: [jnp.where(p < q, p, q) for p, q in zip(a, b)],
+        lambda a, b: list(map(lax.min, a, b)),
         (x.ndim - 1,),
     )
 

@@ -140,7 +140,10 @@ def _in_double_precision(problem: Problem, factor: Factor, answer: Answer) -> tu
 
     def step(i: Array, state: tuple[Double, Array]) -> tuple[Double, Array]:
         sums = sum_rows(
-            terms, rank, (problem.shared, factor, answer, state[0]), *in_loop((problem.x, problem.b, problem.weights), i)
+            terms,
+            rank,
+            (problem.shared, factor, answer, state[0]),
+            *in_loop((problem.x, problem.b, problem.weights), i),
         )
         return select(i < steps, per_fit(stepped, rank, factor, state[0], problem.ridge, *sums), state)
 

@@ -37,7 +37,12 @@ def solve(problem: Problem, method: str, eps: float) -> Solved:
         problem.table(with_target=not is_shared), problem.ridge, problem.rcond, settings
     )
     if is_shared:
-        answer = per_fit(_unsolved, rank, answer, summed(Table(problem.b[..., None], problem.weights)))
+        answer = per_fit(
+            _unsolved,
+            rank,
+            answer,
+            summed(Table(problem.b, problem.weights, row=lambda _, b: b.astype(float)[None], core=1)),
+        )
     if is_shared or method == "auto":
         precision = EPS if is_wide else float(np.finfo(np.float32).eps)
         answer = polished(problem, factor, answer, precision, 1 if settings.squares else 4, is_shared)
@@ -50,9 +55,8 @@ def solve(problem: Problem, method: str, eps: float) -> Solved:
         if intercept
         else factor.root
     )
-    return Solved(
-        factor, answer, found, root, answer.variance + jnp.where(factor.spans_constant, 0, answer.mean**2)
-    )
+    total = answer.variance + jnp.where(factor.spans_constant, 0, answer.mean**2)
+    return Solved(factor, answer, found, root, jnp.where(total > (4 * EPS * answer.mean) ** 2, total, 0))
 
 
 def _unsolved(like: Answer, target: Summed) -> Answer:

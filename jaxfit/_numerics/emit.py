@@ -1,0 +1,165 @@
+"""Write out a loop over a batch in the form that XLA compiles best. All choices of loop shape are here."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._numerics.batches import batch_shape, in_chunks, vectorized
+from jaxfit._numerics.rules import Function
+from jaxfit._numerics.unroll import Scalar, TooLarge, Unrolled
+
+Shape = tuple[int, ...]
+
+_LONG = 300  # XLA's own fusion is slow to compile and to run on a program of more steps.
+_MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
+_WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
+_BLOCK = 512  # Longer sums go block by block, so that their rounding error does not grow with their length.
+_SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
+
+
+def emit(
+    fn: Function, traced: Any, operands: Sequence[Array], leads: Sequence[Shape], platform: str
+) -> list[Array]:
+    """Map `fn` over the leading axes of the operands, and sum each output down to its shape in `leads`."""
+    if not leads:
+        return []
+    full = jnp.broadcast_shapes(batch_shape(operands, len(leads[0])), *leads)
+    rank, summed = len(full), [tuple(i for i, n in enumerate(full) if lead[i] != n) for lead in leads]
+    try:
+        program = Unrolled(traced)
+    except TooLarge:
+        return _by_vmap(fn, operands, full, summed)
+    is_long, sums_rows = len(program.steps) > _LONG, (rank - 1,) in summed
+    is_narrow = max(len(program.arguments), len(program.results)) < _MOST_OPERANDS
+    if is_long if sums_rows else not is_narrow:
+        return _by_vmap(fn, operands, full, summed)
+
+    source = {x: (array, i) for array, xs in zip(operands, program.inputs) for i, x in enumerate(xs.flat)}
+    arguments = [_entry(*source[x], rank) for x in program.arguments]
+    over_rows = any(x.size > 1 and x.shape[-1] != full[-1] for x in arguments)
+    if over_rows and max(x.size for x in program.outputs) > _WIDEST_ROW and not sums_rows:
+        return _by_vmap(fn, operands, full, summed)
+    # A loop of its own stores every output, and costs microseconds: too much for a few steps on rows or on one fit.
+    if over_rows:
+        pays = len(program.steps) > 3 * _LONG
+    else:
+        pays = is_long or (len(program.steps) > 12 and math.prod(full) > 1)
+    if set(summed) == {(rank - 1,)}:
+        results = [x[..., None] for x in _fused_sum(program, arguments, full, platform)]
+    elif platform == "cpu" and pays and not any(summed):
+        results = _one_loop(program, arguments, full)
+    else:
+        results = [jnp.broadcast_to(x, full) for x in program(arguments)]
+    values = dict(zip(program.results, results))
+
+    def assemble(scalars: np.ndarray, axes: Shape, lead: Shape, aval: Any) -> Array:
+        count = np.asarray(math.prod(full[i] for i in axes), aval.dtype)
+        entries = [values[x] if isinstance(x, Scalar) else jnp.full(lead, x * count) for x in scalars.flat]
+        entries = [x if x.shape == lead else x.sum(axes, x.dtype, keepdims=True) for x in entries]
+        return _joined(entries, lead, aval, by_choice=over_rows and not axes and not pays)
+
+    return list(map(assemble, program.outputs, summed, leads, traced.out_avals))
+
+
+def _by_vmap(fn: Function, operands: Sequence[Array], full: Shape, summed: Sequence[Shape]) -> list[Array]:
+    rank = len(full)
+
+    def whole(*xs: Array) -> list[Array]:
+        lead, out = batch_shape(xs, rank), jax.tree.leaves(vectorized(fn, rank)(*xs))
+        return [
+            jnp.broadcast_to(x, lead + x.shape[rank:]).sum(axes, x.dtype, keepdims=True)
+            for x, axes in zip(out, summed)
+        ]
+
+    if set(summed) != {(rank - 1,)}:
+        return whole(*operands)
+    # Sums over rows are small, so taking the rows in chunks bounds the scratch.
+    numbers = sum(math.prod(x.shape[rank:]) for x in operands if x.shape[rank - 1] > 1) or 1
+    return in_chunks(whole, tuple(operands), rank - 1, numbers)
+
+
+def _entry(x: Array, index: int, rank: int) -> Array:
+    """One scalar of each fit, cut from the shape in which `_joined` joins them, so that the two steps cancel."""
+    lead = x.shape[:rank]
+    flat = x.reshape(*(n for n in lead if n != 1), math.prod(x.shape[rank:]))
+    return lax.index_in_dim(flat, index, -1).reshape(lead)
+
+
+def _joined(entries: Sequence[Array], lead: Shape, aval: Any, by_choice: bool) -> Array:
+    """An array from its entries. Joined by choice, they share their steps and the loop vectorises."""
+    columns = [x.reshape(*(n for n in lead if n != 1), 1) for x in entries]
+    if not columns:
+        return jnp.zeros(lead + aval.shape, aval.dtype)
+    if not by_choice:
+        return jnp.concatenate(columns, -1).reshape(lead + aval.shape)
+    joined, place = columns[0], jnp.arange(len(columns))
+    for i, column in enumerate(columns[1:], 1):
+        joined = jnp.where(place == i, column, joined)
+    return joined.reshape(lead + aval.shape)
+
+
+def _fused_sum(terms: Function, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
+    """The sum of each of `terms(arguments)` over the last axis, all in one pass over memory."""
+    *batch, length = full
+    if length <= 2 * _BLOCK:
+        return _reduce([jnp.broadcast_to(x, full) for x in terms(arguments)], platform)
+    count, rest = divmod(length, _BLOCK)
+    blocks = [
+        x[..., : length - rest].reshape(*x.shape[:-1], count, _BLOCK) if x.shape[-1] > 1 else x[..., None]
+        for x in arguments
+    ]
+    partial = _fused_sum(terms, blocks, (*batch, count, _BLOCK), platform)
+    sums = _fused_sum(list, partial, (*batch, count), platform)
+    tail = [x[..., length - rest :] if x.shape[-1] > 1 else x for x in arguments]
+    return list(map(lax.add, sums, _fused_sum(terms, tail, (*batch, rest), platform))) if rest else sums
+
+
+def _reduce(terms: list[Array], platform: str) -> list[Array]:
+    if len(terms) > _MOST_OPERANDS:
+        return _reduce(terms[: len(terms) // 2], platform) + _reduce(terms[len(terms) // 2 :], platform)
+    if not terms:
+        return []
+    if platform != "cpu" and 0 < terms[0].shape[-1] <= min(_SHORT_ON_GPU, 1024 // len(terms)):
+        return [functools.reduce(lax.add, jnp.unstack(x, axis=-1)) for x in terms]
+    zeros = [np.zeros((), x.dtype) for x in terms]
+    return lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
+
+
+def _one_loop(program: Unrolled, arguments: Sequence[Array], full: Shape) -> list[Array]:
+    """Run the program as the body of a reduction, the only loop with many outputs that XLA builds on CPU.
+
+    Left alone, XLA gives each output and each square root a loop of its own, and is five times slower.
+    The reduction is over two copies of the arguments. A tag says whether a tuple is the initial value,
+    arguments or results, so the answer is the same in whichever order the compiler combines them.
+    """
+    initial, raw, done = np.arange(3, dtype=np.int8)
+    width = max(len(arguments), len(program.results))
+
+    def pack(values: Sequence[Array]) -> list[Array]:  # Every scalar that a fit uses is exact in float64.
+        return [lax.convert_element_type(x, float) for x in values]
+
+    def unpack(slots: Sequence[Array], like: Sequence[Scalar]) -> list[Array]:
+        return [lax.convert_element_type(x, scalar.dtype) for x, scalar in zip(slots, like)]
+
+    def combine(a: list[Array], b: list[Array]) -> list[Array]:
+        tag, *slots = map(functools.partial(lax.select, lax.eq(b[0], initial)), a, b)
+        is_raw, results = lax.eq(tag, raw), pack(program(unpack(slots, program.arguments)))
+        return [
+            *map(functools.partial(lax.select, is_raw), [done, *results], [tag, *slots]),
+            *slots[len(results) :],
+        ]
+
+    zeros: list[Any] = [np.float64(0)] * width
+    pairs = [
+        lax.broadcast_in_dim(x, (*full, 2), range(jnp.ndim(x)))
+        for x in [jnp.asarray(raw), *pack(arguments), *zeros[len(arguments) :]]
+    ]
+    # The barrier uses every output. StableHLO's search for unused ones takes time exponential in the body.
+    out = lax.optimization_barrier(lax.reduce(pairs, [initial, *zeros], combine, (len(full),)))
+    return unpack(out[1:], program.results)

@@ -4,6 +4,9 @@ from jaxfit._geometry.descent import LineDescent, descend_line
 from jaxfit._geometry.line import LineFit, fit_line, line_mse
 from jaxfit._geometry.subspace import PlaneFit, SubspaceFit, fit_plane, fit_subspace
 from jaxfit._interface.status import Status
+from jaxfit._moments.grouped import grouped_moments
+from jaxfit._moments.moments import Moments, moments
+from jaxfit._moments.rolling import rolling_moments
 from jaxfit._regression.basis import BasisFit, fit_basis
 from jaxfit._regression.lstsq import LstsqFit, lstsq
 from jaxfit._regression.polynomial import PolynomialFit, fit_polynomial
@@ -13,6 +16,7 @@ __all__ = [
     "LineDescent",
     "LineFit",
     "LstsqFit",
+    "Moments",
     "PlaneFit",
     "PolynomialFit",
     "Status",
@@ -23,6 +27,9 @@ __all__ = [
     "fit_plane",
     "fit_polynomial",
     "fit_subspace",
+    "grouped_moments",
     "line_mse",
     "lstsq",
+    "moments",
+    "rolling_moments",
 ]

@@ -95,4 +95,6 @@ def _method_kernel(method: Callable[..., Array], arguments: tuple[Argument, ...]
         return per_row(one, fit.status.ndim, fixed, *rows) if rows else per_fit(one, fit.status.ndim, fixed)
 
     finish.__name__ = method.__name__
-    return Kernel(finish, (Argument("the fit", 0), *arguments))
+    return Kernel(
+        finish, (Argument("the fit", 0), *arguments), keeps_rows=any(about.rank for about in arguments)
+    )

@@ -6,17 +6,22 @@ true: it aligns the batch axes, carries float64 across the seal, compiles, and r
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit._numerics.batches import batch_shape, in_parts_on_cpu
+from jaxfit._numerics.devices import Layout, on_shards
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.seal import from_bits, sealed
 from jaxfit._result import is_result
 
 _FLOAT64 = np.dtype(np.float64)
+# A solver's scratch rivals the size of short sets. On a CPU, it is reused for one part of them after another.
+_SHORT, _AT_ONCE = 256, 2**20
 
 
 class Argument(NamedTuple):
@@ -27,6 +32,19 @@ class Argument(NamedTuple):
     """How many axes follow the batch axes; `None` if it has no batch axes. Results know their own."""
     is_data: bool = True
     """Data sets the precision of the result. Weights and options do not."""
+    rows: bool = True
+    """Whether the first of those axes, if there is one, holds rows that devices may share out."""
+    of_results: bool = False
+    """Whether the rank applies to a result too, whose last batch axis is then the rows."""
+
+    def rank_of(self, x: Any) -> int:
+        """The number of axes that follow the batch axes of an array or result."""
+        if is_result(x) and not self.of_results:
+            return 0
+        return len(x.shape) if self.rank is None else self.rank
+
+    def has_rows(self, x: Any) -> bool:
+        return self.rows and bool(self.rank) and (self.of_results or not is_result(x))
 
 
 POINTS, WEIGHTS = Argument("points", 2), Argument("weights", 1, is_data=False)
@@ -37,6 +55,10 @@ class _Bits(NamedTuple):
     """Float64 from the host, disguised from JAX."""
 
     bits: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.bits.shape[:-1]
 
 
 def _is_node(x: Any) -> bool:
@@ -61,30 +83,50 @@ class Kernel:
     arguments: tuple[Argument, ...]
     stages: tuple[Function, Function] | None = None
     """`run` in two halves: `solve(*args)`, which is never differentiated, and `finish(solution, *args)`."""
+    keeps_rows: bool = False
+    """Whether the result has a value for each row."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         leaves = jax.tree.leaves(args)
+        static = tuple(options.items()), self._placed(args[0], leaves[0])
         if not any(x.dtype == _FLOAT64 for x in leaves):
-            return self._compiled(args, tuple(options.items()), False)
+            return self._compiled(args, static, False)
         data = jax.tree.leaves([x for x, about in zip(args, self.arguments) if about.is_data])
         is_wide = any(x.dtype == _FLOAT64 for x in data)
         if jax.enable_x64.value:
-            return self._compiled(args, tuple(options.items()), is_wide)
+            return self._compiled(args, static, is_wide)
         if is_wide and not any(isinstance(x, jax.core.Tracer) for x in leaves):
             with jax.enable_x64(True), jax.core.eval_context():
-                return jax.tree.map(np.asarray, self._compiled(args, tuple(options.items()), True))
+                return jax.tree.map(np.asarray, self._compiled(args, static, True))
         args = jax.tree.map(lambda x: x if is_result(x) else _disguise(x), args, is_leaf=is_result)
-        return self._compiled(args, tuple(options.items()), False)
+        return self._compiled(args, static, False)
+
+    def _placed(self, first: Any, leaf: Any) -> Layout | None:
+        """How the first argument lies on a mesh, if it is at hand and is split."""
+        if isinstance(leaf, jax.core.Tracer) or not any(
+            spec := getattr(getattr(leaf, "sharding", None), "spec", ())
+        ):
+            return None
+        spec, about = (*spec, *[None] * leaf.ndim), self.arguments[0]
+        rank = len(first.shape) - about.rank_of(first)
+        return Layout(spec[:rank], spec[rank] if about.has_rows(first) else None)
 
     @functools.cached_property
     def _compiled(self) -> Function:
-        def run(args: tuple, options: tuple, is_wide: bool) -> Any:
-            return self._run(args, dict(options), np.dtype(np.float64 if is_wide else np.float32))
+        def run(args: tuple, static: tuple, is_wide: bool) -> Any:
+            return self._run(args, dict(static[0]), static[1], np.float64 if is_wide else np.float32)
 
         run.__name__ = run.__qualname__ = self.run.__name__.strip("_")
         return jax.jit(run, static_argnums=(1, 2))
 
-    def _run(self, args: tuple, options: dict[str, Any], dtype: np.dtype) -> Any:
+    def _run(self, args: tuple, options: dict[str, Any], placed: Layout | None, dtype: type) -> Any:
+        args, rank = self._aligned(args)
+        has_rows = tuple(about.has_rows(x) for x, about in zip(args, self.arguments))
+        after_batch = jax.tree.leaves(args)[0].ndim - rank
+
+        def batch_rank(args: tuple) -> int:  # `vmap` may have added to it.
+            return jax.tree.leaves(args[-len(has_rows)])[0].ndim - after_batch
+
         def close(x: Any) -> Any:
             return x._closed(dtype) if is_result(x) else x.astype(dtype) if x.dtype == float else x
 
@@ -94,15 +136,32 @@ class Kernel:
         def closed(fn: Function) -> Function:
             return lambda *args: jax.tree.map(close, opened(fn)(*args), is_leaf=is_result)
 
-        stages = self.stages and (opened(self.stages[0]), closed(self.stages[1]))
-        return sealed(closed(self.run), *self._aligned(args), stages)
+        def in_parts(*args: Any) -> Any:
+            numbers = sum(x.size for x in jax.tree.leaves(args))
+            short = numbers <= _SHORT * math.prod(batch_shape(args, batch_rank(args)))
+            return in_parts_on_cpu(
+                closed(self.run), args, batch_rank(args), numbers // _AT_ONCE if short else 1
+            )
+
+        def spread(fn: Function, *solution: bool) -> Function:
+            return lambda *args: on_shards(
+                fn, args, solution + has_rows, batch_rank(args), self.keeps_rows, placed
+            )
+
+        if self.stages is None:
+            return sealed(spread(closed(self.run)), args, rank)
+        return sealed(
+            spread(in_parts),
+            args,
+            rank,
+            (spread(opened(self.stages[0])), spread(closed(self.stages[1]), False)),
+        )
 
     def _aligned(self, args: tuple) -> tuple[tuple, int]:
         """Give all arguments equally many batch axes."""
 
         def batch_of(x: Any, about: Argument) -> tuple[int, ...]:
-            shape = x.bits.shape[:-1] if isinstance(x, _Bits) else x.shape
-            return shape if is_result(x) else () if about.rank is None else shape[: len(shape) - about.rank]
+            return x.shape[: len(x.shape) - about.rank_of(x)]
 
         shapes = [
             (about.name, batch_of(x, about))

@@ -111,7 +111,7 @@ class Result(_Pytree):
 
     def _closed(self, dtype: DTypeLike) -> Self:
         """Leave the seal: keep the exact bits, round, and only now insert the NaNs."""
-        bits = {name: to_bits(getattr(self, name)) for name in self._exact}
+        bits = self._bits or {name: to_bits(getattr(self, name)) for name in self._exact}
         rounded = self._map(lambda x: x._closed(dtype) if is_result(x) else x.astype(dtype), self._arrays())
         return rounded._replace(_bits=bits).filled(jnp.nan)
 

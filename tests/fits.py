@@ -39,6 +39,10 @@ def series(rng, shape):
     return x, np.sin(x) + 0.3 * rng.standard_normal(shape)
 
 
+def reciprocal(x):
+    return 1 / x
+
+
 LINEAR = {"mse": 2, "rss": 2, "r_squared": 0}
 FLAT = {"mse": 2, "centroid": 1}
 LINE = FLAT | {"r": 1, "theta": 0, "direction": 0, "normal": 0, "slope": 0, "intercept": 1}
@@ -78,7 +82,7 @@ FITS = [
     ),
     Row(
         "basis",
-        partial(jaxfit.fit_basis, basis=(operator.pos, partial(operator.truediv, 1))),
+        partial(jaxfit.fit_basis, basis=(operator.pos, reciprocal)),
         series,
         LINEAR | {"coef": None},
         ("residuals",),

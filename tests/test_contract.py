@@ -68,6 +68,11 @@ def gradient(row):
     return jax.jit(jax.grad(functools.partial(loss, row), (0, 1)))
 
 
+@functools.cache
+def tangents(row):
+    return jax.jit(lambda point, direction: jax.jvp(functools.partial(everything, row), point, direction)[1])
+
+
 def moved(point, direction, step):
     return jax.tree.map(lambda x, dx: x + step * dx, wide(point), wide(direction))
 
@@ -117,7 +122,7 @@ def test_first_derivatives_match_float64_differences(row):
     point = sample(row)
     direction = random_like(point, 1)
     expected = derivative(lambda t: everything(row, *moved(point, direction, t)), 1e-4)
-    forward = jax.jit(lambda p, d: jax.jvp(functools.partial(everything, row), p, d)[1])(point, direction)
+    forward = tangents(row)(point, direction)
     assert_close(forward, expected, 5 * row.tolerance)
     expected = derivative(lambda t: loss(row, *moved(point, direction, t)), 1e-4)
     grad = gradient(row)(*point)
@@ -141,11 +146,13 @@ def test_second_derivatives_match_float64_differences(row):
 def test_the_derivative_in_a_zero_weight_is_one_sided(row):
     data, weights = sample(row)
     weights[:, 3] = 0
-    step = 1e-5 * (np.arange(ROWS) == 3)
-    losses = [loss(row, wide(data), wide(weights) + k * step) for k in (1, 2, 3)]
-    expected = np.dot(losses, [-2.5, 4, -1.5]) / 1e-5
-    actual = gradient(row)(data, weights)[1][:, 3]
-    assert abs(actual.sum() - expected) < 1e-4 * np.abs(actual).sum()
+    direction = jax.tree.map(np.zeros_like, data), np.float32(weights == 0)
+    actual = tangents(row)((data, weights), direction)
+    beyond = [everything(row, *moved((data, weights), direction, k * 1e-4)) for k in (1, 2, 3)]
+    for name in actual.keys() - {"covariance"}:  # That jumps, with the degrees of freedom.
+        assert_close(
+            actual[name], (-2.5 * beyond[0][name] + 4 * beyond[1][name] - 1.5 * beyond[2][name]) / 1e-4, 1e-5
+        )
 
 
 # Weights

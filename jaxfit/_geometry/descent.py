@@ -10,12 +10,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit._geometry.line import LineFit, line_fields, variance_across
-from jaxfit._interface.inputs import as_array, as_count, as_points, as_weights, resolution
+from jaxfit._interface.inputs import as_array, as_count, resolution
 from jaxfit._interface.status import Status, flag
 from jaxfit._kernel import CAPTURED, POINTS, WEIGHTS, Argument, staged
 from jaxfit._moments.axes import Axes, find_axes, positive, vary_axes
 from jaxfit._moments.centre import Summed, summed
-from jaxfit._moments.table import Table
+from jaxfit._moments.moments import Moments, as_points_or_moments, source
 from jaxfit._numerics.batches import vectorized
 from jaxfit._numerics.closures import Traced, trace
 from jaxfit._numerics.derivatives import divide, implicit, known
@@ -38,7 +38,7 @@ class LineDescent(LineFit):
 
 
 def descend_line(
-    points: ArrayLike,
+    points: ArrayLike | Moments,
     weights: ArrayLike | None = None,
     *,
     optimizer: optax.GradientTransformation | None = None,
@@ -54,7 +54,7 @@ def descend_line(
     The status is `NOT_CONVERGED` unless `gap` is within 1e-4 of `D1 - R`, or within the data's rounding.
 
     Args:
-        points: `(..., n, 2)`.
+        points: `(..., n, 2)`, or their `Moments`.
         weights: `(..., n)` factors of the squared distances, or a boolean mask.
         optimizer: by default `optax.sgd(1.0)`. Each new optimiser object compiles anew.
         start: `(r, theta)`, each `(...)`. By default, the better of the horizontal and the vertical line
@@ -65,7 +65,7 @@ def descend_line(
     >>> print(f"{descent.mse:.5f} {descent.ok}")
     0.01679 True
     """
-    points = as_points(points, dim=2)
+    points, weights, _ = as_points_or_moments(points, weights, dim=2)
     optimizer = _NEWTON_STEP if optimizer is None else optimizer
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(
@@ -76,7 +76,7 @@ def descend_line(
     pair = jax.ShapeDtypeStruct((2,), np.float64)
     descend, captured, _ = trace(_descend, (optimizer, as_count("steps", steps, 1)), pair, pair)
     start = start and (as_array("start", start[0]), as_array("start", start[1]))
-    return _descend_line(points, as_weights(weights, points.shape[-2]), start, captured, descend=descend)
+    return _descend_line(points, weights, start, captured, descend=descend)
 
 
 def _descend(setting: tuple[optax.GradientTransformation, int], d2_d3: Array, start: Array) -> Array:
@@ -130,7 +130,7 @@ def _scaled_problem(found: Summed, start: tuple[Array, Array] | None) -> tuple[A
 def _solve(
     points: Array, weights: Array | None, start: Any, captured: list[Array], descend: Traced
 ) -> _Solution:
-    table = Table(points, weights)
+    table = source(points, weights)
     rank, found = table.rank, summed(table)
     d2_d3, first, length = per_fit(_scaled_problem, rank, found, start)
     scaled = vectorized(descend, rank)(captured, d2_d3, first)
@@ -158,7 +158,8 @@ def _solve(
         for x in (shifts, thetas, gaps)
     )
     status = flag(axes.status, ~jnp.isfinite(first).all(-1), Status.INVALID)
-    floor = max(resolution(points), 64 * EPS) ** 2 * axes.variances[..., 0]
+    eps = resolution(points) if found.resolution is None else found.resolution
+    floor = jnp.maximum(eps, 64 * EPS) ** 2 * axes.variances[..., 0]
     status = flag(
         status, ~(gaps.min(-1) <= _TOLERANCE * axes.variances[..., 1] + floor), Status.NOT_CONVERGED
     )
@@ -172,7 +173,7 @@ def _vary(solution: _Solution, points: Array, weights: Array | None, *_: Any, **
         curvature = 2 * (axes.variances[0] - axes.variances[1]) * (across**2 - along**2)
         return implicit(slope, theta, lambda y: divide(y, jnp.where(axes.resolved()[0, 1], curvature, 0)))
 
-    axes = vary_axes(solution.axes, Table(points, weights))
+    axes = vary_axes(solution.axes, source(points, weights))
     return solution._replace(axes=axes, theta=per_fit(turning, axes.status.ndim, axes, solution.theta))
 
 

@@ -8,10 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfit._geometry.shape import Flat, Surface, flat_fields, tilt_variance
-from jaxfit._interface.inputs import as_array, as_points, as_weights
+from jaxfit._interface.inputs import as_array
 from jaxfit._interface.status import has_values
 from jaxfit._kernel import Argument
 from jaxfit._moments.axes import Axes, axes_kernel
+from jaxfit._moments.moments import Moments, as_points_or_moments
 from jaxfit._numerics.derivatives import divide, known
 
 
@@ -105,22 +106,22 @@ def _angle(cos: Array, sin: Array) -> Array:
     return known(jnp.where(cos < 0, np.pi - acute, acute), jnp.arctan2(sin, cos))
 
 
-def fit_line(points: ArrayLike, weights: ArrayLike | None = None) -> LineFit:
+def fit_line(points: ArrayLike | Moments, weights: ArrayLike | None = None) -> LineFit:
     """Fit the line that minimises the weighted mean squared orthogonal distance to 2-D points.
 
     With `D1 = (<x,x> + <y,y>) / 2`, `D2 = (<x,x> - <y,y>) / 2`, `D3 = <x,y>` and `R = hypot(D2, D3)`,
     the line passes through the centroid at `theta = (atan2(D3, D2) + pi) / 2`, and `mse` is `D1 - R`.
 
     Args:
-        points: `(..., n, 2)`.
+        points: `(..., n, 2)`, or their `Moments`.
         weights: `(..., n)` factors of the squared distances, or a boolean mask.
 
     >>> fit = jaxfit.fit_line([[0, 1], [1, 3], [2, 5]])
     >>> print(f"{fit.slope:.3f} {fit.intercept:.3f} {fit.ok}")
     2.000 1.000 True
     """
-    points = as_points(points, dim=2)
-    return _fit_line(points, as_weights(weights, points.shape[-2]))
+    points, weights, _ = as_points_or_moments(points, weights, dim=2)
+    return _fit_line(points, weights)
 
 
 @axes_kernel()
@@ -129,7 +130,7 @@ def _fit_line(axes: Axes) -> LineFit:
     return LineFit(status=status, **line_fields(axes, frame[0], covariance[1, 1]))
 
 
-def line_mse(r: ArrayLike, theta: ArrayLike, points: ArrayLike, weights: ArrayLike | None = None) -> Array:
+def line_mse(r: ArrayLike, theta: ArrayLike, points: ArrayLike | Moments, weights: ArrayLike | None = None) -> Array:
     """The weighted mean squared distance `D(r, theta)` of points from `x cos(theta) + y sin(theta) = r`.
 
     `D = D1 + R cos(2 theta - phi) + (r - mean(x) cos(theta) - mean(y) sin(theta))**2`, in the terms of
@@ -138,15 +139,15 @@ def line_mse(r: ArrayLike, theta: ArrayLike, points: ArrayLike, weights: ArrayLi
     Args:
         r: `(...)`.
         theta: `(...)`. The points are read once, however many lines broadcast against them.
-        points: `(..., n, 2)`.
+        points: `(..., n, 2)`, or their `Moments`.
         weights: `(..., n)` factors of the squared distances, or a boolean mask.
 
     >>> print(f"{jaxfit.line_mse(1, 0, [[0, 5], [4, 7]]):.3f}")
     5.000
     """
-    points = as_points(points, dim=2)
+    points, weights, _ = as_points_or_moments(points, weights, dim=2)
     return _line_mse(
-        points, as_weights(weights, points.shape[-2]), as_array("r", r), as_array("theta", theta)
+        points, weights, as_array("r", r), as_array("theta", theta)
     )
 
 

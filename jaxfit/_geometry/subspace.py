@@ -6,10 +6,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit._geometry.shape import Flat, Surface, flat_fields, tilt_variance
-from jaxfit._interface.inputs import as_array, as_count, as_points, as_weights
+from jaxfit._interface.inputs import as_array, as_count
 from jaxfit._interface.status import Status, flag
 from jaxfit._kernel import Argument
 from jaxfit._moments.axes import Axes, axes_kernel
+from jaxfit._moments.moments import Moments, as_points_or_moments
 from jaxfit._numerics.derivatives import divide, sqrt
 from jaxfit._numerics.double import power_of_two
 from jaxfit._numerics.eigen import diagonal, symmetric
@@ -76,12 +77,12 @@ class SubspaceFit(Flat):
 
 
 def fit_plane(
-    points: ArrayLike, weights: ArrayLike | None = None, *, toward: ArrayLike | None = None
+    points: ArrayLike | Moments, weights: ArrayLike | None = None, *, toward: ArrayLike | None = None
 ) -> PlaneFit:
     """Fit the hyperplane that minimises the weighted mean squared orthogonal distance to points.
 
     Args:
-        points: `(..., n, d)`, with `d` at least 2.
+        points: `(..., n, d)`, with `d` at least 2, or their `Moments`.
         weights: `(..., n)` factors of the squared distances, or a boolean mask.
         toward: `(..., d)`, a direction for the normal to face. For a viewpoint, pass `sensor - centroid`.
             By default the normal's last non-zero component is positive.
@@ -90,18 +91,17 @@ def fit_plane(
     >>> print(fit.normal, fit.offset)
     [0. 0. 1.] 2.0
     """
-    points = as_points(points)
-    order = points.shape[-1]
+    points, weights, order = as_points_or_moments(points, weights)
     if order < 2:
-        raise ValueError(f"points has shape {points.shape}, but a plane needs (..., n, d) with d at least 2")
+        raise ValueError("points has one coordinate, but a plane needs (..., n, d) with d at least 2")
     if toward is not None:
         toward = as_array("toward", toward)
         if toward.shape[-1:] != (order,):
             raise ValueError(f"toward has shape {toward.shape}, but must be a direction (..., {order})")
-    return _fit_plane(points, as_weights(weights, points.shape[-2]), toward)
+    return _fit_plane(points, weights, toward)
 
 
-@axes_kernel(Argument("toward", 1, is_data=False))
+@axes_kernel(Argument("toward", 1, is_data=False, rows=False))
 def _fit_plane(axes: Axes, toward: Array | None) -> PlaneFit:
     dim = len(axes.mean) - 1
     frame, covariance, status = axes.split(dim)
@@ -130,11 +130,11 @@ def _tilt_matrix(along: Array, across: Array) -> Array:
     return solve(solve(along))
 
 
-def fit_subspace(points: ArrayLike, weights: ArrayLike | None = None, *, dim: int) -> SubspaceFit:
+def fit_subspace(points: ArrayLike | Moments, weights: ArrayLike | None = None, *, dim: int) -> SubspaceFit:
     """Fit the affine subspace that minimises the weighted mean squared distance to points: their PCA.
 
     Args:
-        points: `(..., n, d)`. There may be fewer points than dimensions.
+        points: `(..., n, d)`, or their `Moments`. There may be fewer points than dimensions.
         weights: `(..., n)` factors of the squared distances, or a boolean mask.
         dim: the dimension of the subspace, from 1 (a line) to `d`.
 
@@ -142,9 +142,9 @@ def fit_subspace(points: ArrayLike, weights: ArrayLike | None = None, *, dim: in
     >>> print(fit.basis.round(3))
     [[0.333 0.667 0.667]]
     """
-    points = as_points(points)
-    dim = as_count("dim", dim, 1, points.shape[-1])
-    return _fit_subspace(points, as_weights(weights, points.shape[-2]), dim=dim)
+    points, weights, order = as_points_or_moments(points, weights)
+    dim = as_count("dim", dim, 1, order)
+    return _fit_subspace(points, weights, dim=dim)
 
 
 @axes_kernel()

@@ -12,8 +12,10 @@ from jax.tree_util import Partial
 from jaxfit._interface.inputs import resolution
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._kernel import POINTS, WEIGHTS, Argument, Kernel
-from jaxfit._moments.centre import Summed, summed
+from jaxfit._moments.centre import Source, Summed, summed
 from jaxfit._moments.gram import Sums, weighted_sums
+from jaxfit._moments.moments import source
+from jaxfit._moments.summary import Summary
 from jaxfit._moments.table import Table
 from jaxfit._moments.triangle import from_scratch
 from jaxfit._numerics.batches import expand
@@ -80,18 +82,18 @@ def axes_kernel(*arguments: Argument) -> Callable[[Function], Kernel]:
     """Make a function of one set's `Axes` and these arguments into a kernel of points, weights and them."""
 
     def solve(points: Array, weights: Array | None, *_: Any, **__: Any) -> Axes:
-        table = Table(points, weights)
+        table = source(points, weights)
         return find_axes(summed(table), table)
 
     def decorate(fn: Function) -> Kernel:
         @functools.wraps(fn)
         def run(points: Array, weights: Array | None, *args: Any, **options: Any) -> Any:
-            table = Table(points, weights)
+            table = source(points, weights)
             last_step = _all_but_last_step(summed(table), table)  # It joins the loop of `fn`.
             return per_fit(lambda step, *args: fn(step(), *args, **options), table.rank, last_step, *args)
 
         def finish(axes: Axes, points: Array, weights: Array | None, *args: Any, **options: Any) -> Any:
-            axes = vary_axes(axes, Table(points, weights))
+            axes = vary_axes(axes, source(points, weights))
             return per_fit(functools.partial(fn, **options), axes.status.ndim, axes, *args)
 
         return Kernel(run, (POINTS, WEIGHTS, *arguments), (solve, finish))
@@ -99,28 +101,30 @@ def axes_kernel(*arguments: Argument) -> Callable[[Function], Kernel]:
     return decorate
 
 
-def find_axes(found: Summed, table: Table) -> Axes:
+def find_axes(found: Summed, table: Source) -> Axes:
     """The axes of each set of a batch, from its sums. `vary_axes` gives them derivatives."""
     return per_fit(lambda step: step(), table.rank, _all_but_last_step(found, table))
 
 
-def _all_but_last_step(found: Summed, table: Table) -> Partial:
-    rank, eps = table.rank, resolution(table.data)
-    judged = functools.partial(_judged, eps=eps, squared=table.data.dtype != np.float64)
+def _all_but_last_step(found: Summed, table: Source) -> Partial:
+    rank = table.rank
+    rows = table if isinstance(table, Table) and table.data.dtype == np.float64 else None
+    eps = found.resolution if isinstance(table, Summary) else np.full((1,) * rank, resolution(table.data))
+    judged = functools.partial(_judged, squared=rows is None)
     if table.width <= CLOSED_FORM:
-        if table.data.dtype != np.float64:
-            return Partial(lambda found: judged(_by_closed_form(found)), found)
+        if rows is None:
+            return Partial(lambda eps, found: judged(_by_closed_form(found), eps), eps, found)
         # Float64 has no wider type in which small variances survive beside large ones.
         rough = per_fit(_by_closed_form, rank, found)
-        turned = table.map(lambda axes, point: axes.frame @ axes.offset(point), rough)
+        turned = rows.map(lambda axes, point: axes.frame @ axes.offset(point), rough)
         return Partial(
-            lambda *xs: judged(_refined(*xs)), rough, weighted_sums(turned.weighed_against(rough.weight))
+            lambda eps, *xs: judged(_refined(*xs), eps), eps, rough, weighted_sums(turned.weighed_against(rough.weight))
         )
     rough, matrix = per_fit(_unsolved, rank, found)
-    if table.data.dtype != np.float64:
+    if rows is None:
         _, variances, frame = svd(matrix, symmetric=True)
     else:
-        offsets = table.map(Axes.offset, rough).weighed_against(rough.weight)
+        offsets = rows.map(Axes.offset, rough).weighed_against(rough.weight)
         triangle = from_scratch(offsets, jnp.full_like(rough.mean, 2), centred=True)
         _, deviations, frame = svd(jnp.where(expand(has_values(rough.status), triangle), triangle, 0))
         variances = jnp.where(expand(diagonal(matrix).sum(-1) > 0, deviations), deviations**2, 0)
@@ -129,7 +133,7 @@ def _all_but_last_step(found: Summed, table: Table) -> Partial:
         jnp.take_along_axis(frame, order[..., None], -2),
         jnp.take_along_axis(variances, order, -1),
     )
-    return Partial(judged, rough._replace(frame=frame, variances=variances))
+    return Partial(judged, rough._replace(frame=frame, variances=variances), eps)
 
 
 def _unsolved(found: Summed) -> tuple[Axes, Array]:
@@ -156,7 +160,7 @@ def _refined(axes: Axes, sums: Sums) -> Axes:
     return axes._replace(mean=mean, frame=turn @ axes.frame, variances=variances)
 
 
-def _judged(axes: Axes, eps: float, squared: bool) -> Axes:
+def _judged(axes: Axes, eps: Any, squared: bool) -> Axes:
     """Set the blur, for data of resolution `eps`, and the signs."""
     variances = jnp.maximum(axes.variances, 0)
     deviations = jnp.sqrt(variances)
@@ -186,7 +190,7 @@ def positive(vectors: Array, error: Array) -> Array:
     return known(jnp.where(place > last, 0, signed), signed)
 
 
-def vary_axes(axes: Axes, table: Table) -> Axes:
+def vary_axes(axes: Axes, table: Source) -> Axes:
     """The axes, with the derivatives of their weight, mean and covariance."""
 
     def pair(axes: Axes, point: Array) -> tuple[Array, Array]:

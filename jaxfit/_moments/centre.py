@@ -12,12 +12,16 @@ from jax import Array
 
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._moments.gram import Sums, weighted_sums
+from jaxfit._moments.summary import Summary
 from jaxfit._moments.table import Table, weighed
 from jaxfit._numerics.batches import redo
 from jaxfit._numerics.derivatives import divide
+from jaxfit._numerics.devices import rows_are_sharded
 from jaxfit._numerics.double import EPS, power_of_two
 from jaxfit._numerics.eigen import diagonal
 from jaxfit._numerics.loops import per_fit
+
+Source = Table | Summary
 
 _FAR = 16  # A set goes again if the squared distance from its origin to its mean exceeds so many variances.
 _TINY = 256  # For so few rows in all, the careful way costs less than a test for it.
@@ -49,6 +53,8 @@ class Summed(NamedTuple):
     origin: Array
     scale: Array | None = None
     weight_scale: Array | None = None
+    resolution: Array | None = None
+    """Of the rows behind stored moments."""
 
     def centred(self) -> Centred:
         """The moments of one set."""
@@ -63,15 +69,15 @@ class Summed(NamedTuple):
         return Centred(weight, count, mean, covariance, scale, status)
 
 
-def summed(table: Table) -> Summed:
+def summed(table: Source) -> Summed:
     """Sum the rows of each set of a batch."""
     found, hard = summed_quickly(table)
     return found if hard is None else redo(hard, summed_carefully, (table,), found)
 
 
-def summed_quickly(table: Table) -> tuple[Summed, Array | None]:
+def summed_quickly(table: Source) -> tuple[Summed, Array | None]:
     """One pass, and which sets need `summed_carefully` instead, if any can."""
-    if table.rows_in_all <= _TINY:
+    if isinstance(table, Summary) or table.rows_in_all <= _TINY or rows_are_sharded():
         return summed_carefully(table), None
 
     def mean_of_few(shared: Any, probes: list[tuple[Any, Array | None]]) -> Array:
@@ -90,8 +96,10 @@ def summed_quickly(table: Table) -> tuple[Summed, Array | None]:
     return found, per_fit(_is_far, table.rank, found)
 
 
-def summed_carefully(table: Table) -> Summed:
+def summed_carefully(table: Source) -> Summed:
     """The sums about the mean. Float64 weights and columns are first scaled to a size near one."""
+    if isinstance(table, Summary):
+        return Summed(table.sums(), table.mean, resolution=table.resolution)
     scale = weight_scale = None
     if table.has_float64:
         part = 1 / max(table.length, 1)

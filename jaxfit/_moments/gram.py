@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxfit._moments.table import Table, weighed
 from jaxfit._numerics.batches import in_chunks, vectorized
 from jaxfit._numerics.derivatives import divide
+from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
 
 _NARROW = 13  # More columns have too many products for one fused loop, and go to a matrix product.
@@ -35,7 +36,7 @@ def weighted_sums(table: Table, origin: Array | None = None) -> Sums:
     """The sums of the rows of each set of a batch, less `origin`. Not differentiable."""
     origin = jnp.zeros((1,) * table.rank + (table.width,)) if origin is None else origin
     if table.width > _NARROW:
-        return _by_matrix_product(table, origin)
+        return across_devices(lax.psum, _by_matrix_product(table, origin))
     table = table.map(lambda origin, row: row - origin, origin)
     return table.sum(lambda _, x, w: Sums(w, _counted(w, table), w * x, symmetric(jnp.outer(w * x, x))))
 

@@ -105,3 +105,14 @@ def weighed(row: Array, weight: Array | None) -> tuple[Array, Array]:
     """A row, or zero if it has no weight, and that weight in float64."""
     w = jnp.asarray(1 if weight is None else weight, float)
     return jnp.where(w > 0, row, 0), w
+
+
+def cleaned(row: Array, weight: Array | None) -> tuple[Array, Array, Array]:
+    """A row, its weight and its count, safe to differentiate. A bad row is zero, and counts minus infinity."""
+    w, finite = jnp.asarray(1 if weight is None else weight, float), jnp.abs(row).max() < 2.0**500
+    good = finite & (w >= 0) & (w < jnp.inf)
+    return (
+        jnp.where(good, row, 0),
+        jnp.where(good, w, 0),
+        jnp.where(w == 0, 0.0, jnp.where(good, 1.0, -jnp.inf)),
+    )

@@ -113,15 +113,23 @@ def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
     return lax.fori_loop(jnp.int64(0), -(-length // size), step, out)
 
 
-def in_chunks(fn: Callable[..., T], args: tuple, rank: int, width: int) -> T:
-    """`fn(*args)`, which is a sum over rows of `width` numbers, on a chunk of them at a time.
+def in_parts_on_cpu(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
+    """`in_parts` on a CPU, where fresh scratch memory is slow to touch, and `fn(*args)` elsewhere."""
+    if parts <= 1:
+        return fn(*args)
+    return lax.platform_dependent(*args, cpu=lambda *xs: in_parts(fn, xs, rank, parts), default=fn)
+
+
+def in_chunks(fn: Callable[..., T], args: tuple, rank: int, width: int, least: int = 1) -> T:
+    """`fn(*args)`, which is a sum over rows of `width` numbers, on a chunk of at `least` so many at a time.
 
     The axis of rows follows the batch axes. Arrays that have length one there are passed whole.
     """
     if math.prod(batch_shape(args, rank + 1)) * width <= _CHUNK_ON_CPU:
         return fn(*args)
     cpu, gpu = (
-        functools.partial(_in_chunks, fn, rank, width, size) for size in (_CHUNK_ON_CPU, _CHUNK_ON_GPU)
+        functools.partial(_in_chunks, fn, rank, width, max(size, least * width))
+        for size in (_CHUNK_ON_CPU, _CHUNK_ON_GPU)
     )
     return lax.platform_dependent(args, cpu=cpu, default=gpu)
 

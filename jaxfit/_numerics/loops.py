@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxfit._numerics.batches import batch_shape
+from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.emit import Shape, emit
 from jaxfit._numerics.rules import Function, pull_back, push_forward
 
@@ -36,7 +37,8 @@ def per_row(fn: Function, rank: int, shared: Any, *rows: Any) -> Any:
 def sum_rows(fn: Function, rank: int, shared: Any, *rows: Any) -> Any:
     """The sum over rows of `per_row`, in one pass."""
     args = jax.tree.map(lambda x: jnp.expand_dims(x, rank), shared), *rows
-    return jax.tree.map(lambda x: x.squeeze(rank), _loop(fn, args, rank + 1, (*batch_shape(args, rank), 1)))
+    sums = _loop(fn, args, rank + 1, (*batch_shape(args, rank), 1))
+    return across_devices(lax.psum, jax.tree.map(lambda x: x.squeeze(rank), sums))
 
 
 def _loop(fn: Function, args: tuple, rank: int, lead: Shape) -> Any:

@@ -51,7 +51,12 @@ def pull_back(
             leaves = fn(*_substitute([None] * count, fixed + linear, xs[: len(fixed)] + values))
             return [leaves[i] for i in used]
 
-        zeros = [jnp.zeros(a.shape[rank:], a.dtype) for a in avals]
+        zeros = [
+            jnp.zeros(
+                a.shape[rank:], a.dtype, out_sharding=None if rank or not any(a.sharding.spec) else a.sharding
+            )
+            for a in avals
+        ]
         return list(jax.vjp(of_linear, *zeros)[1](list(xs[len(fixed) :])))
 
     out = bind(derived, [*(operands[i] for i in fixed), *(cotangents[i] for i in used)], linear)

@@ -7,7 +7,6 @@ binds the primitive again around a transformed function.
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,11 +17,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxfit._numerics.batches import batch_shape, in_parts, vectorized
+from jaxfit._numerics.batches import vectorized
 from jaxfit._numerics.rules import Function, pull_back, push_forward
-
-# A solver's scratch rivals the size of short sets. On a CPU, it is reused for one part of them after another.
-_SHORT, _AT_ONCE = 256, 2**20
 
 _sealed_p = Primitive("sealed")
 _sealed_p.multiple_results = True
@@ -38,6 +34,10 @@ def sealed(fn: Function, args: tuple, rank: int, stages: tuple[Function, Functio
     solution held fixed. So a solver is run once and never differentiated.
     """
     leaves, tree = jax.tree.flatten(args)
+    axes = _varies_over([jax.typeof(x) for x in leaves])
+    leaves = [
+        lax.pcast(x, tuple(axes - jax.typeof(x).mat.varying), to="varying") if axes else x for x in leaves
+    ]
 
     def flat(f: Function, extra: int = 0) -> Function:
         return lambda *xs: f(*xs[:extra], *jax.tree.unflatten(tree, xs[extra:]))
@@ -69,9 +69,18 @@ def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(high << 32 | low, jnp.float64)
 
 
+def _varies_over(avals: Sequence[Any]) -> frozenset:
+    """The axes of a caller's `shard_map` along which devices differ. Inside the seal, that is not tracked."""
+    return frozenset().union(*(aval.mat.varying for aval in avals))
+
+
+def _varying(avals: Sequence[Any], axes: Any) -> list[Any]:
+    return [aval.update(manual_axis_type=aval.mat.update(varying=frozenset(axes))) for aval in avals]
+
+
 def _outputs(fn: Function, operands: Sequence[Any]) -> Any:
     with wide():
-        return jax.eval_shape(fn, *operands)
+        return jax.eval_shape(fn, *_varying(operands, ()))
 
 
 def _bind(
@@ -85,7 +94,7 @@ def _bind(
 @_sealed_p.def_abstract_eval
 def _abstract_eval(*avals: Any, fn: Function, **_: Any) -> list[Any]:
     with wide():
-        return jax.make_jaxpr(fn)(*avals).out_avals
+        return _varying(jax.make_jaxpr(fn)(*_varying(avals, ())).out_avals, _varies_over(avals))
 
 
 @_sealed_p.def_impl
@@ -95,25 +104,10 @@ def _impl(*operands: Array, **params: Any) -> Any:
         return jax.jit(functools.partial(_sealed_p.bind, **params))(*operands)
 
 
-def _lower(
-    ctx: Any,
-    *operands: Any,
-    fn: Function,
-    rank: int,
-    stages: Any,
-    chunked: bool = False,
-    **_: Any,
-) -> Any:
-    def whole(*xs: Array) -> list[Array]:
-        return jax.tree.leaves(fn(*xs))
-
-    numbers = sum(x.size for x in ctx.avals_in)
-    short = numbers <= _SHORT * math.prod(batch_shape(ctx.avals_in, rank))
-    parts = numbers // _AT_ONCE if chunked and stages and short else 1
+def _lower(ctx: Any, *operands: Any, fn: Function, **_: Any) -> Any:
+    ctx = ctx.replace(avals_in=_varying(ctx.avals_in, ()), avals_out=_varying(ctx.avals_out, ()))
     with wide():
-        return mlir.lower_fun(lambda *xs: in_parts(whole, xs, rank, parts), multiple_results=True)(
-            ctx, *operands
-        )
+        return mlir.lower_fun(lambda *xs: jax.tree.leaves(fn(*xs)), multiple_results=True)(ctx, *operands)
 
 
 def _batch(
@@ -159,7 +153,6 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Function, rank: in
 
 
 mlir.register_lowering(_sealed_p, _lower)
-mlir.register_lowering(_sealed_p, functools.partial(_lower, chunked=True), platform="cpu")
 batching.primitive_batchers[_sealed_p] = _batch
 ad.primitive_jvps[_sealed_p] = _jvp
 ad.primitive_transposes[_sealed_p] = _transpose

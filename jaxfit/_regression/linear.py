@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._fit import Regression
-from jaxfit._interface.inputs import resolution
 from jaxfit._interface.status import has_values
 from jaxfit._kernel import Argument, Kernel, staged
 from jaxfit._numerics.derivatives import divide, known, sqrt
@@ -91,8 +90,7 @@ def linear_kernel(pose: Callable[..., Problem], *arguments: Argument) -> Callabl
     """Make a kernel from `pose(*args, **options)` and a function of its problem, solution and common fields."""
 
     def find(*args: Any, method: str, **options: Any) -> Solved:
-        problem = pose(*args, **options)
-        return solve(problem, method, resolution(problem.x))
+        return solve(pose(*args, **options), method)
 
     def move(solved: Solved, *args: Any, method: str, **options: Any) -> Solved:
         return vary(solved, pose(*args, **options))

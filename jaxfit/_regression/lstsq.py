@@ -8,13 +8,12 @@ from jax.typing import ArrayLike
 
 from jaxfit._interface.inputs import as_array, as_choice, as_column, as_size, as_weights
 from jaxfit._kernel import WEIGHTS, Argument
+from jaxfit._moments.moments import A, B, Moments
 from jaxfit._numerics.loops import per_fit
 from jaxfit._regression.linear import LinearFit, linear_kernel
 from jaxfit._regression.methods import METHODS
 from jaxfit._regression.problem import Design, Problem
 from jaxfit._regression.solve import Solved
-
-_A, _B = Argument("a", 2), Argument("b", 1)
 
 
 class LstsqFit(LinearFit):
@@ -29,7 +28,7 @@ class LstsqFit(LinearFit):
 
     def predict(self, a: ArrayLike) -> Array:
         """The predictions `(..., k)` for rows `(..., k, n)`."""
-        return self._evaluate(LstsqFit._predict, (_A, _as_design(a, self.coef.shape[-1])))
+        return self._evaluate(LstsqFit._predict, (A, _as_design(a, self.coef.shape[-1])))
 
     def residuals(self, a: ArrayLike, b: ArrayLike) -> Array:
         """`b - predict(a)`."""
@@ -42,7 +41,7 @@ class LstsqFit(LinearFit):
     def _on_rows(self, a: ArrayLike, b: ArrayLike, absolute: bool) -> Array:
         a = _as_design(a, self.coef.shape[-1])
         return self._evaluate(
-            LinearFit._error, (_A, a), (_B, as_column("b", b, a.shape[-2])), absolute=absolute
+            LinearFit._error, (A, a), (B, as_column("b", b, a.shape[-2])), absolute=absolute
         )
 
     def _predict(self, row: Array) -> Array:
@@ -53,7 +52,7 @@ class LstsqFit(LinearFit):
 
 
 def lstsq(
-    a: ArrayLike,
+    a: ArrayLike | Moments,
     b: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     *,
@@ -67,7 +66,8 @@ def lstsq(
     If the rank is deficient, the status is `DEGENERATE` and `coef` is the shortest of the minimisers.
 
     Args:
-        a: `(..., m, n)`. A design that several targets share is factored once.
+        a: `(..., m, n)`. A design that several targets share is factored once. Or `Moments` with `b`,
+            which only the normal equations can solve.
         b: `(..., m)`. Several targets are a batch, on the leading axes.
         weights: `(..., m)` factors of the squared residuals, or a boolean mask.
         method: `"auto"` takes the fastest route that is accurate for each problem. `"qr"`, `"svd"`,
@@ -81,14 +81,22 @@ def lstsq(
     >>> print(fit.coef.round(3), fit.intercept.round(3), fit.stderr().round(3))
     [1.1] 0.4 [0.191 0.271]
     """
-    a = _as_design(a)
-    if b is None:
-        raise TypeError("b is missing: pass the targets (..., m)")
-    rows = a.shape[-2]
+    method = as_choice("method", method, METHODS)
+    if isinstance(a, Moments):
+        if b is not None or weights is not None:
+            raise TypeError("b and weights cannot go with Moments: pass them to moments() instead")
+        if method in ("qr", "svd"):
+            raise ValueError(f"method {method!r} needs the rows, which Moments lack: use 'normal' or 'eigh'")
+        data: tuple = a._with_target(), None, None
+        method = "normal" if method == "auto" else method
+    elif b is None:
+        raise TypeError("b is missing: pass the targets (..., m), or pass Moments as a")
+    else:
+        a = _as_design(a)
+        data = a, as_column("b", b, a.shape[-2]), as_weights(weights, a.shape[-2])
     penalty = None if isinstance(ridge, int | float) and ridge == 0 else as_size("ridge", ridge)
     cutoff = None if rcond is None else as_size("rcond", rcond)
-    options = {"method": as_choice("method", method, METHODS), "intercept": bool(intercept)}
-    return _lstsq(a, as_column("b", b, rows), as_weights(weights, rows), penalty, cutoff, **options)
+    return _lstsq(*data, penalty, cutoff, method=method, intercept=bool(intercept))
 
 
 def _as_design(value: Any, columns: int | None = None) -> Array:
@@ -103,13 +111,13 @@ def _as_design(value: Any, columns: int | None = None) -> Array:
     return a
 
 
-def _pose(a: Array, b: Array, weights: Array | None, ridge: Any, rcond: Any, intercept: bool) -> Problem:
-    return Problem(
-        a, b, weights, None, None if ridge is None else ridge.astype(float), rcond, Design(intercept)
+def _pose(a: Any, b: Array | None, weights: Array | None, ridge: Any, rcond: Any, intercept: bool) -> Problem:
+    a = a._summary() if isinstance(a, Moments) else a
+    return Problem(a, b, weights, None, None if ridge is None else ridge.astype(float), rcond, Design(intercept)
     )
 
 
-@linear_kernel(_pose, _A, _B, WEIGHTS, Argument("ridge", 0, False), Argument("rcond", 0, False))
+@linear_kernel(_pose, A, B, WEIGHTS, Argument("ridge", 0, False), Argument("rcond", 0, False))
 def _lstsq(problem: Problem, solved: Solved, fields: dict[str, Any]) -> LstsqFit:
     found = solved.coefficients
     if not problem.design.intercept:

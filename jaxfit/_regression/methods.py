@@ -32,8 +32,8 @@ Solution = tuple[Factor, Answer]
 class Settings(NamedTuple):
     method: str
     intercept: bool
-    resolution: float
-    """Of the columns' data."""
+    resolution: float | None
+    """Of the columns' data, unless they come as moments, which know it."""
 
     @property
     def squares(self) -> bool:
@@ -51,6 +51,7 @@ class System(NamedTuple):
     variances: Array
     penalty: Array
     gram: Array
+    resolution: Array
     cutoff: Array
     """The relative singular value below which a direction counts as null."""
     status: Array
@@ -63,10 +64,10 @@ class System(NamedTuple):
         return sqrt(self.variances + self.mean**2 + self.penalty)
 
 
-def factorise(table: Table, ridge: Array | None, rcond: Array | None, settings: Settings) -> Solution:
+def factorise(table: Any, ridge: Array | None, rcond: Array | None, settings: Settings) -> Solution:
     """Solve each problem of a batch, whose rows are the columns and then the target."""
 
-    def carefully(table: Table, ridge: Array | None, rcond: Array | None) -> Solution:
+    def carefully(table: Any, ridge: Array | None, rcond: Array | None) -> Solution:
         system = per_fit(
             functools.partial(_system, settings), table.rank, summed_carefully(table), ridge, rcond
         )
@@ -84,7 +85,7 @@ def factorise(table: Table, ridge: Array | None, rcond: Array | None, settings: 
 
 
 def _quickly(
-    found: Summed, table: Table, ridge: Array | None, rcond: Array | None, settings: Settings
+    found: Summed, table: Any, ridge: Array | None, rcond: Array | None, settings: Settings
 ) -> tuple[Solution, Array]:
     """The method as if the rank were full, and for which problems that will not do."""
     rank, make_system = table.rank, functools.partial(_system, settings)
@@ -123,15 +124,14 @@ def _system(settings: Settings, found: Summed, ridge: Array | None, rcond: Array
         + added * np.eye(columns + 1)
         + (0 if settings.intercept else jnp.outer(mean, mean))
     )
-    cutoff = (
-        4 * settings.resolution if settings.resolution > EPS else jnp.maximum(moments.rows, columns) * EPS
-    )
+    eps = jnp.asarray(settings.resolution) if found.resolution is None else found.resolution
+    cutoff = jnp.where(eps > EPS, 4 * eps, jnp.maximum(moments.rows, columns) * EPS)
     cutoff = jnp.asarray(cutoff if rcond is None else jnp.maximum(rcond.astype(float), EPS))
     variances = jnp.maximum(diagonal(moments.covariance), 0)
-    return System(moments.weight, moments.rows, moments.scale, mean, variances, added, gram, cutoff, status)
+    return System(moments.weight, moments.rows, moments.scale, mean, variances, added, gram, eps, cutoff, status)
 
 
-def _rows(table: Table, system: System, settings: Settings) -> Table:
+def _rows(table: Any, system: System, settings: Settings) -> Table:
     def row(shared: tuple[Array, Array], x: Array) -> Array:
         return x * shared[0] - (shared[1] if settings.intercept else 0)
 
@@ -178,9 +178,9 @@ def _solution(
         )
     # Regressing a column of ones on the design leaves 1 - |Pt mean|**2. A ridge hides that from all but one column.
     ones = mean @ root
-    rounding = 64 * EPS * (1 + sizes @ jnp.abs(root @ ones)) + (4 * settings.resolution) ** 2
+    rounding = 64 * EPS * (1 + sizes @ jnp.abs(root @ ones)) + (4 * system.resolution) ** 2
     spans = (1 - ones @ ones <= rounding) | (
-        system.variances[:-1] < (4 * settings.resolution * mean) ** 2
+        system.variances[:-1] < (4 * system.resolution * mean) ** 2
     ).any()
     origin, theta = (mean, jnp.append(x, 0)) if settings.intercept else (jnp.zeros_like(mean), x)
     rank = jnp.where(has_values(status), jnp.asarray(rank, float) + settings.intercept, 0)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._interface.inputs import as_abscissas, as_choice, as_column, as_count, as_weights
 from jaxfit._kernel import WEIGHTS
+from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.double import Double, hstack
 from jaxfit._numerics.loops import per_fit
 from jaxfit._regression.curves import CurveOfX, X, Y
@@ -109,6 +110,8 @@ def _pose(x: Array, y: Array, weights: Array | None, degree: int) -> Problem:
         lambda a, b: list(map(lax.min, a, b)),
         (x.ndim - 1,),
     )
+
+    low, high = across_devices(lax.pmin, (low, high))
 
     def domain(low: Array, high: Array) -> Array:
         centre = jnp.where(low <= high, low / 2 + high / 2, 0)

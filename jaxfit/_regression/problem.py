@@ -35,6 +35,7 @@ class Design:
 class Problem:
     x: Any
     b: Any
+    """`None` if `x` is the `Summary` of the columns and the target."""
     weights: Array | None
     shared: Any
     ridge: Array | None
@@ -44,15 +45,17 @@ class Problem:
     @property
     def rank(self) -> int:
         """The number of batch axes."""
-        return self.b.ndim - 1
+        return self.x.rank if self.b is None else self.b.ndim - 1
 
     @property
     def is_shared(self) -> bool:
         """Whether several targets share one design, weights and all."""
         return batch_shape(dataclasses.replace(self, b=None), self.rank) != batch_shape(self, self.rank)
 
-    def table(self, with_target: bool = True) -> Table:
+    def table(self, with_target: bool = True) -> Any:
         """The columns, and then the target or, in its place, ones."""
+        if self.b is None:
+            return self.x
         b = self.b if with_target else jnp.ones((1,) * self.rank + self.b.shape[-1:], self.b.dtype)
         return Table((b, self.x), self.weights, self.shared, self._row, core=1)
 

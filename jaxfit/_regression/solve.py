@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit._interface.inputs import resolution
 from jaxfit._moments.centre import Summed, summed
 from jaxfit._moments.table import Table
 from jaxfit._numerics.double import EPS
@@ -28,10 +29,11 @@ class Solved(NamedTuple):
     """The mean square that `r_squared` compares with `answer.mse`."""
 
 
-def solve(problem: Problem, method: str, eps: float) -> Solved:
-    """Solve each problem, whose columns are known to the relative precision `eps`."""
-    rank, intercept = problem.rank, problem.design.intercept
-    settings, is_wide = Settings(method, intercept, eps), np.float64 in (problem.x.dtype, problem.b.dtype)
+def solve(problem: Problem, method: str) -> Solved:
+    """Solve each problem of a batch."""
+    rank, intercept, has_rows = problem.rank, problem.design.intercept, problem.b is not None
+    settings = Settings(method, intercept, resolution(problem.x) if has_rows else None)
+    is_wide = has_rows and np.float64 in (problem.x.dtype, problem.b.dtype)
     is_shared = problem.is_shared
     factor, answer = factorise(
         problem.table(with_target=not is_shared), problem.ridge, problem.rcond, settings

@@ -1,0 +1,127 @@
+"""The moments of every window of consecutive rows."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxfit._interface.inputs import as_count, resolution
+from jaxfit._kernel import WEIGHTS, Kernel
+from jaxfit._moments.centre import Summed
+from jaxfit._moments.gram import Sums
+from jaxfit._moments.moments import A, B, Moments, as_rows, from_sums, joined, merged
+from jaxfit._moments.table import cleaned
+from jaxfit._numerics.batches import in_parts_on_cpu
+from jaxfit._numerics.derivatives import known
+from jaxfit._numerics.loops import per_fit
+
+_RUN = 64  # So many merges at most are done in sequence.
+_AT_ONCE = 2**20  # Numbers of running sums that a CPU keeps in its cache.
+
+
+def rolling_moments(
+    a: ArrayLike, *, b: ArrayLike | None = None, weights: ArrayLike | None = None, window: int
+) -> Moments:
+    """The moments `(..., m)` of each window of rows, at a cost that does not grow with the window.
+
+    Entry `i` covers rows `i - window + 1` to `i`. The first `window - 1` entries are `EMPTY`. Nothing is
+    ever subtracted, so a row leaves no trace in the windows that do not hold it.
+
+    Args:
+        a: `(..., m, n)` points, or rows of a design.
+        b: `(..., m)` targets, for `lstsq`.
+        weights: `(..., m)`, or a boolean mask.
+        window: the number of rows in a window.
+
+    >>> windows = jaxfit.rolling_moments([[0], [1], [2], [3]], b=[0, 1, 4, 9], window=2)
+    >>> print(jaxfit.lstsq(windows, intercept=True).coef[:, 0].round(6))
+    [nan  1.  3.  5.]
+    """
+    a, b, weights = as_rows(a, b, weights)
+    return _rolling(a, b, weights, window=min(as_count("window", window, 1), a.shape[-2] + 1))
+
+
+def _rolling_moments(a: Array, b: Array | None, weights: Array | None, window: int) -> Moments:
+    # In blocks of one window's length, each window is a suffix of one block and a prefix of the next.
+    rank, length = a.ndim - 2, a.shape[-2]
+    count = -(-length // window)
+
+    def blocks(x: Array, before: int) -> Array:
+        ends = (
+            [(0, 0, 0)] * rank
+            + [(before, count * window - length - before, 0)]
+            + [(0, 0, 0)] * (x.ndim - rank - 1)
+        )
+        return lax.pad(x, np.zeros((), x.dtype), ends).reshape(
+            *x.shape[:rank], count, window, *x.shape[rank + 1 :]
+        )
+
+    def of_blocks(earlier: Any, later: Any, place: Array) -> Moments:
+        suffixes, prefixes = (
+            per_fit(_one_row, rank + 2, *jax.tree.map(lambda x: jnp.moveaxis(x, rank + 1, 0), rows))
+            for rows in (earlier, later)
+        )
+        # The earlier block starts with the later one's first window, and its last row is the later one's first.
+        suffixes = jax.tree.map(lambda x: jnp.flip(x.at[-1].set(0), 0), suffixes)
+        suffixes = jax.tree.map(lambda x: jnp.flip(x, 0), _running(suffixes))
+        suffixes, prefixes = jax.tree.map(
+            lambda x: jnp.moveaxis(x, 0, rank + 1), (suffixes, _running(prefixes))
+        )
+        found = per_fit(
+            lambda whole, *both: jax.tree.map(lambda x: jnp.where(whole, x, 0), merged(*both)),
+            rank + 2,
+            place >= window,
+            suffixes,
+            prefixes,
+        )
+        return from_sums(found, resolution(a), b is not None)._closed(dtype)
+
+    rows = (a, b), weights
+    dtype = np.float64 if any(x.dtype == np.float64 for x in jax.tree.leaves((a, b))) else np.float32
+    place = blocks(jnp.arange(1, length + 1).reshape(*(1,) * rank, length), 0)
+    args = (
+        *(jax.tree.map(functools.partial(blocks, before=before), rows) for before in (window - 1, 0)),
+        place,
+    )
+    parts = a.size * (a.shape[-1] + 4) // _AT_ONCE
+    out = in_parts_on_cpu(of_blocks, args, rank + 1, parts)
+    return jax.tree.map(
+        lambda x: lax.slice_in_dim(lax.collapse(x, rank, rank + 2), 0, length, axis=rank), out
+    )
+
+
+def _one_row(data: tuple[Array, Array | None], weight: Array | None) -> Summed:
+    row, w, rows = cleaned(joined(None, data), weight)
+    offset = known(0, row)
+    return Summed(Sums(w, rows, w * offset, w * jnp.outer(offset, offset)), lax.stop_gradient(row))
+
+
+def _running(pieces: Summed) -> Summed:
+    """The merge of the first pieces along the leading axis, for each number of them."""
+    length, rank = len(pieces.origin), pieces.sums.weight.ndim - 1
+    if length <= _RUN:
+
+        def step(total: Summed, piece: Summed) -> tuple[Summed, Summed]:
+            return (per_fit(merged, rank, total, piece),) * 2
+
+        return lax.scan(step, jax.tree.map(lambda x: jnp.zeros(x.shape[1:]), pieces), pieces)[1]
+    runs = -(-length // _RUN)
+
+    def pad(x: Array, before: int, after: int) -> Array:
+        return lax.pad(x, 0.0, [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1))
+
+    within = _running(
+        jax.tree.map(
+            lambda x: pad(x, 0, runs * _RUN - length).reshape(runs, _RUN, *x.shape[1:]).swapaxes(0, 1), pieces
+        )
+    )
+    before = _running(jax.tree.map(lambda x: pad(x[-1], 1, -1), within))
+    whole = per_fit(merged, rank + 2, jax.tree.map(lambda x: x[None], before), within)
+    return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2)[:length], whole)
+
+
+_rolling = Kernel(_rolling_moments, tuple(x._replace(rows=False) for x in (A, B, WEIGHTS)))

@@ -44,3 +44,24 @@ def test_walls_of_a_real_scan(run, data):
     errors = numbers(r"\+- # m", run("examples/walls.py", data / "scans" / "intel-first100.flaser.txt"))
     assert len(errors) >= 2
     assert np.median(errors) < 0.05
+
+
+def test_helices_in_generated_sequences(run):
+    out = run("examples/helix.py")
+    assert "generated" in out
+    assert numbers("rank is #", out) == 20
+    assert numbers("AUC #", out) > 0.7
+
+
+def test_helices_in_real_proteins(run, data):
+    files = [data / "protein_ss" / f"protein-secondary-structure.{part}" for part in ("train", "test")]
+    out = run("examples/helix.py", *files)
+    assert "17661 rows" in out
+    assert "rank is 20" in out
+    assert "rss 2999.2006, held-out AUC 0.7042" in out
+
+
+def test_streaming_a_mapped_file(run):
+    np.testing.assert_allclose(
+        numbers("offset #, rms #", run("examples/stream.py"))[0], np.array([100, 0.01]) / 1.25**0.5, rtol=2e-3
+    )

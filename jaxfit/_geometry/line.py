@@ -130,7 +130,9 @@ def _fit_line(axes: Axes) -> LineFit:
     return LineFit(status=status, **line_fields(axes, frame[0], covariance[1, 1]))
 
 
-def line_mse(r: ArrayLike, theta: ArrayLike, points: ArrayLike | Moments, weights: ArrayLike | None = None) -> Array:
+def line_mse(
+    r: ArrayLike, theta: ArrayLike, points: ArrayLike | Moments, weights: ArrayLike | None = None
+) -> Array:
     """The weighted mean squared distance `D(r, theta)` of points from `x cos(theta) + y sin(theta) = r`.
 
     `D = D1 + R cos(2 theta - phi) + (r - mean(x) cos(theta) - mean(y) sin(theta))**2`, in the terms of
@@ -146,9 +148,7 @@ def line_mse(r: ArrayLike, theta: ArrayLike, points: ArrayLike | Moments, weight
     5.000
     """
     points, weights, _ = as_points_or_moments(points, weights, dim=2)
-    return _line_mse(
-        points, weights, as_array("r", r), as_array("theta", theta)
-    )
+    return _line_mse(points, weights, as_array("r", r), as_array("theta", theta))
 
 
 @axes_kernel(Argument("r", 0, is_data=False), Argument("theta", 0, is_data=False))

@@ -118,7 +118,10 @@ def _all_but_last_step(found: Summed, table: Source) -> Partial:
         rough = per_fit(_by_closed_form, rank, found)
         turned = rows.map(lambda axes, point: axes.frame @ axes.offset(point), rough)
         return Partial(
-            lambda eps, *xs: judged(_refined(*xs), eps), eps, rough, weighted_sums(turned.weighed_against(rough.weight))
+            lambda eps, *xs: judged(_refined(*xs), eps),
+            eps,
+            rough,
+            weighted_sums(turned.weighed_against(rough.weight)),
         )
     rough, matrix = per_fit(_unsolved, rank, found)
     if rows is None:

@@ -1,14 +1,17 @@
 """Run a batched function on the shard that each device holds."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AxisType, PartitionSpec
 
 from jaxfit._numerics.batches import batch_shape
 from jaxfit._numerics.rules import Function
+from jaxfit._numerics.seal import wide
 
 _ROW_AXES = jax.make_user_context(default_value=None)
 
@@ -59,12 +62,23 @@ def on_shards(
     in_specs = tuple(jax.tree.map(lambda x, rows=rows: spec(x, rows), x) for x, rows in zip(args, has_rows))
     shapes = jax.eval_shape(fn, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args))
     out_specs = jax.tree.map(lambda x: spec(x, keeps_rows), shapes)
-    with jax.sharding.use_abstract_mesh(mesh):
+
+    def mapped(*args: Any) -> Any:
         if mesh.explicit_axes:
             args = jax.tree.map(lambda x, spec: jax.reshard(x, _explicit_part(spec, mesh)), args, in_specs)
         return jax.shard_map(
             local, in_specs=in_specs, out_specs=out_specs, axis_names=set(_free(mesh)), check_vma=False
         )(*args)
+
+    def trace() -> Any:
+        with wide(), jax.sharding.use_abstract_mesh(mesh):
+            return jax.make_jaxpr(mapped)(*jax.tree.map(jax.typeof, args))
+
+    # A caller's vmap bars its mesh axis to shard_map, though here it is a batch axis. A new thread is outside it.
+    with ThreadPoolExecutor(1) as pool, jax.sharding.use_abstract_mesh(mesh):
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), jaxpr_as_fun(pool.submit(trace).result())(*leaves)
+        )
 
 
 def _free(mesh: Any) -> tuple[str, ...]:

@@ -58,7 +58,8 @@ def cores(tree: Any, rank: int) -> Any:
 @_loop_p.def_abstract_eval
 def _abstract_eval(*avals: Any, fn: Any, rank: int, leads: Sequence[Shape]) -> list[Any]:
     shapes = jax.tree.leaves(fn.eval_shape(*cores(avals, rank)))
-    return [jax.core.ShapedArray(lead + x.shape, x.dtype) for lead, x in zip(leads, shapes)]
+    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    return [jax.core.ShapedArray(lead + x.shape, x.dtype, sharding=whole) for lead, x in zip(leads, shapes)]
 
 
 def _jvp(

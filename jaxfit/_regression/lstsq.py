@@ -113,7 +113,8 @@ def _as_design(value: Any, columns: int | None = None) -> Array:
 
 def _pose(a: Any, b: Array | None, weights: Array | None, ridge: Any, rcond: Any, intercept: bool) -> Problem:
     a = a._summary() if isinstance(a, Moments) else a
-    return Problem(a, b, weights, None, None if ridge is None else ridge.astype(float), rcond, Design(intercept)
+    return Problem(
+        a, b, weights, None, None if ridge is None else ridge.astype(float), rcond, Design(intercept)
     )
 
 

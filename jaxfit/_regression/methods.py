@@ -128,7 +128,9 @@ def _system(settings: Settings, found: Summed, ridge: Array | None, rcond: Array
     cutoff = jnp.where(eps > EPS, 4 * eps, jnp.maximum(moments.rows, columns) * EPS)
     cutoff = jnp.asarray(cutoff if rcond is None else jnp.maximum(rcond.astype(float), EPS))
     variances = jnp.maximum(diagonal(moments.covariance), 0)
-    return System(moments.weight, moments.rows, moments.scale, mean, variances, added, gram, eps, cutoff, status)
+    return System(
+        moments.weight, moments.rows, moments.scale, mean, variances, added, gram, eps, cutoff, status
+    )
 
 
 def _rows(table: Any, system: System, settings: Settings) -> Table:
@@ -244,6 +246,8 @@ def _minimum_norm(system: System, triangle: Array | None, settings: Settings) ->
     def null_vectors(system: System, triangle: Array | None, u: Array, s: Array, v: Array) -> tuple:
         *solved, kept = _truncated(system, triangle, u, s, v, settings)
         scale = system.scale[:-1]
+        # An entry at the level of rounding would be magnified by the scale of a small column.
+        v = jnp.where(jnp.abs(v) > 2 * jnp.minimum(system.cutoff, 1e-6), v, 0)
         null = jnp.where(kept, 0, (_equilibration(system)[0] * (scale.min() / scale))[:, None] * v.T)
         return *solved, kept.sum(dtype=float), divide(null, jnp.abs(null).max(0))
 
@@ -261,15 +265,18 @@ def _minimum_norm(system: System, triangle: Array | None, settings: Settings) ->
         place = (s[:, None] < s).sum(1, dtype=float)
         basis = jnp.where((place < len(s) - rank)[:, None], u, 0)
         shortest = root - (scale * basis).T @ (basis / scale) @ root
-        x, y = (jnp.append(p @ along, -1) for p in (root, shortest))
+        moved = shortest - root  # Along a true null space, this changes no prediction.
         if triangle is None:
-            rise = (y - x) @ system.gram @ (y + x)
-            noise = 64 * EPS * (system.norms() @ jnp.abs(x)) ** 2
+            change = (
+                jnp.abs((moved * (system.gram[:-1, :-1] @ moved)).sum())
+                + EPS * (system.norms()[:-1] @ jnp.abs(moved).sum(1)) ** 2
+            )
         else:
-            rise, noise = (triangle @ (y - x)) @ (triangle @ (y + x)), 0.0
-        harmless = rise <= 1e-5 * left + noise + (system.cutoff * system.sizes() @ jnp.abs(x)) ** 2
-        x, left = jnp.where(harmless, y, x)[:-1], jnp.where(harmless, left + rise, left)
-        return _solution(system, shortest, x, left, rank, (scale * basis).T @ (scale * basis), settings)
+            change = ((triangle[:-1, :-1] @ moved) ** 2).sum()
+        root = jnp.where(change <= (16 * system.cutoff) ** 2 + 1e-12, shortest, root)
+        return _solution(
+            system, root, root @ along, left, rank, (scale * basis).T @ (scale * basis), settings
+        )
 
     rank = system.status.ndim
     *solved, null = per_fit(null_vectors, rank, system, triangle, *_decomposed(system, triangle))

@@ -96,7 +96,9 @@ def _grouped_moments(a: Array, b: Array | None, weights: Array | None, groups: A
     found = Sums(
         sums[..., 0], jnp.where(stray, -jnp.inf, sums[..., 1]), sums[..., 2 : 2 + width], sums[..., place]
     )
-    return from_sums(Summed(found, origins), resolution(a), b is not None)
+    return per_fit(
+        lambda found: from_sums(found, resolution(a), b is not None), rank + 1, Summed(found, origins)
+    )
 
 
 _grouped = Kernel(_grouped_moments, (A, B, WEIGHTS, Argument("groups", 1, is_data=False)))

@@ -22,7 +22,7 @@ from jaxfit._moments.table import Table
 from jaxfit._numerics.batches import expand
 from jaxfit._numerics.derivatives import divide, known
 from jaxfit._numerics.devices import across_devices
-from jaxfit._numerics.eigen import symmetric
+from jaxfit._numerics.eigen import diagonal, symmetric
 from jaxfit._numerics.loops import per_fit, sum_rows
 from jaxfit._result import Result, static
 
@@ -185,28 +185,20 @@ def joined(_: None, row: tuple[Array, Array | None]) -> Array:
 
 
 def from_sums(found: Summed, eps: Any, has_target: bool) -> Moments:
-    """The `Moments` of each set of a batch."""
-
-    def one(found: Summed, eps: Array) -> Moments:
-        own = found.centred()
-        covariance = symmetric(own.covariance * own.scale * own.scale[:, None])
-        finite = jnp.isfinite(covariance).all() & jnp.isfinite(own.weight)
-        weight, covariance = (jnp.where(finite, x, 0) for x in (own.weight, covariance))
-        fields = {
-            "_weight": weight,
-            "_count": jnp.where(finite, own.rows, 0),
-            "_resolution": jnp.where(own.rows > 0, eps, 0),
-        }
-        return Moments(
-            status=flag(own.status, ~finite, Status.INVALID),
-            mean=own.mean,
-            covariance=covariance,
-            _has_target=has_target,
-            **fields,
-        )
-
-    rank = found.sums.weight.ndim
-    return per_fit(one, rank, found, jnp.reshape(eps, jnp.shape(eps) or (1,) * rank))
+    """The `Moments` of one set."""
+    own = found.centred()
+    covariance = symmetric(own.covariance * own.scale * own.scale[:, None])
+    finite = jnp.isfinite(diagonal(covariance).sum() + own.weight)
+    weight, count, covariance = (jnp.where(finite, x, 0) for x in (own.weight, own.rows, covariance))
+    return Moments(
+        status=flag(own.status, ~finite, Status.INVALID),
+        mean=own.mean,
+        covariance=covariance,
+        _weight=weight,
+        _count=count,
+        _resolution=jnp.where(count > 0, eps, 0),
+        _has_target=has_target,
+    )
 
 
 def merged(a: Summed, b: Summed) -> Summed:
@@ -247,13 +239,15 @@ def _vary(found: Summed, a: Array, b: Array | None, weights: Array | None) -> Su
 
 
 def _moments_of(found: Summed, a: Array, b: Array | None, _: Array | None) -> Moments:
-    return from_sums(found, resolution(a), b is not None)
+    return per_fit(lambda found: from_sums(found, resolution(a), b is not None), a.ndim - 2, found)
 
 
-def _merge(*both: Moments) -> Moments:
-    a, b = (x._summary() for x in both)
-    found = per_fit(merged, a.rank, Summed(a.sums(), a.mean), Summed(b.sums(), b.mean))
-    return from_sums(found, jnp.maximum(a.resolution, b.resolution), both[0]._has_target)
+def _merge(first: Moments, second: Moments) -> Moments:
+    def one(a: Summary, b: Summary) -> Moments:
+        found = merged(Summed(a.sums(), a.mean), Summed(b.sums(), b.mean))
+        return from_sums(found, jnp.maximum(a.resolution, b.resolution), first._has_target)
+
+    return per_fit(one, len(first.shape), first._summary(), second._summary())
 
 
 def _merge_last_axis(pieces: Moments) -> Moments:
@@ -261,9 +255,8 @@ def _merge_last_axis(pieces: Moments) -> Moments:
     total, weight = sum_rows(lambda _, w, mean: (w * mean, w), rank, None, own.weight, own.mean)
     origin = lax.stop_gradient(divide(total, weight[..., None]))
     sums = sum_rows(lambda origin, piece: _moved(piece, origin), rank, origin, Summed(own.sums(), own.mean))
-    return from_sums(
-        Summed(sums, origin), across_devices(lax.pmax, own.resolution.max(-1, initial=0)), pieces._has_target
-    )
+    eps = across_devices(lax.pmax, own.resolution.max(-1, initial=0))
+    return per_fit(lambda *xs: from_sums(*xs, pieces._has_target), rank, Summed(sums, origin), eps)
 
 
 def _raw(moments: Moments, part: str) -> Array:

@@ -18,9 +18,10 @@ from jaxfit._moments.table import cleaned
 from jaxfit._numerics.batches import in_parts_on_cpu
 from jaxfit._numerics.derivatives import known
 from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.rules import Function
 
 _RUN = 64  # So many merges at most are done in sequence.
-_AT_ONCE = 2**20  # Numbers of running sums that a CPU keeps in its cache.
+_AT_ONCE = 2**18  # Numbers of running sums that a CPU keeps in its cache.
 
 
 def rolling_moments(
@@ -60,25 +61,20 @@ def _rolling_moments(a: Array, b: Array | None, weights: Array | None, window: i
             *x.shape[:rank], count, window, *x.shape[rank + 1 :]
         )
 
-    def of_blocks(earlier: Any, later: Any, place: Array) -> Moments:
-        suffixes, prefixes = (
-            per_fit(_one_row, rank + 2, *jax.tree.map(lambda x: jnp.moveaxis(x, rank + 1, 0), rows))
-            for rows in (earlier, later)
-        )
-        # The earlier block starts with the later one's first window, and its last row is the later one's first.
-        suffixes = jax.tree.map(lambda x: jnp.flip(x.at[-1].set(0), 0), suffixes)
-        suffixes = jax.tree.map(lambda x: jnp.flip(x, 0), _running(suffixes))
-        suffixes, prefixes = jax.tree.map(
-            lambda x: jnp.moveaxis(x, 0, rank + 1), (suffixes, _running(prefixes))
-        )
+    def of_window(place: Array, suffix: Summed, prefix: Summed) -> Moments:
+        found = jax.tree.map(lambda x: jnp.where(place >= window, x, 0), merged(suffix, prefix))
+        return from_sums(found, resolution(a), b is not None)
+
+    def of_blocks(*args: Any) -> Moments:
+        earlier, later, place = jax.tree.map(lambda x: jnp.moveaxis(x, rank + 1, 0), args)
+        # The earlier block opens with the later one's first window, and so ends on the later one's first row.
+        counts = np.arange(window).reshape(-1, *(1,) * (rank + 1)) < window - 1
+        earlier = earlier[0], counts if weights is None else jnp.where(counts, earlier[1], 0)
+        suffixes = _running(_one_row, earlier, rank + 1, reverse=True)
         found = per_fit(
-            lambda whole, *both: jax.tree.map(lambda x: jnp.where(whole, x, 0), merged(*both)),
-            rank + 2,
-            place >= window,
-            suffixes,
-            prefixes,
+            of_window, rank + 2, place, suffixes, _running(_one_row, later, rank + 1, reverse=False)
         )
-        return from_sums(found, resolution(a), b is not None)._closed(dtype)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, rank + 1), found)._closed(dtype)
 
     rows = (a, b), weights
     dtype = np.float64 if any(x.dtype == np.float64 for x in jax.tree.leaves((a, b))) else np.float32
@@ -94,34 +90,40 @@ def _rolling_moments(a: Array, b: Array | None, weights: Array | None, window: i
     )
 
 
-def _one_row(data: tuple[Array, Array | None], weight: Array | None) -> Summed:
-    row, w, rows = cleaned(joined(None, data), weight)
-    offset = known(0, row)
-    return Summed(Sums(w, rows, w * offset, w * jnp.outer(offset, offset)), lax.stop_gradient(row))
+def _one_row(row: tuple[Any, Array | None]) -> Summed:
+    x, w, count = cleaned(joined(None, row[0]), row[1])
+    offset = known(0, x)
+    return Summed(Sums(w, count, w * offset, w * jnp.outer(offset, offset)), lax.stop_gradient(x))
 
 
-def _running(pieces: Summed) -> Summed:
-    """The merge of the first pieces along the leading axis, for each number of them."""
-    length, rank = len(pieces.origin), pieces.sums.weight.ndim - 1
+def _running(sums: Function, pieces: Any, rank: int, reverse: bool) -> Summed:
+    """The merge of `sums(piece)` from one end of the leading axis up to each piece."""
+    length = len(jax.tree.leaves(pieces)[0])
     if length <= _RUN:
 
-        def step(total: Summed, piece: Summed) -> tuple[Summed, Summed]:
-            return (per_fit(merged, rank, total, piece),) * 2
+        def step(total: Summed, piece: Any) -> tuple[Summed, Summed]:
+            return (per_fit(lambda total, piece: merged(total, sums(piece)), rank, total, piece),) * 2
 
-        return lax.scan(step, jax.tree.map(lambda x: jnp.zeros(x.shape[1:]), pieces), pieces)[1]
-    runs = -(-length // _RUN)
+        shapes = jax.eval_shape(functools.partial(per_fit, sums, rank + 1), pieces)
+        return lax.scan(
+            step, jax.tree.map(lambda x: jnp.zeros(x.shape[1:]), shapes), pieces, reverse=reverse
+        )[1]
 
     def pad(x: Array, before: int, after: int) -> Array:
-        return lax.pad(x, 0.0, [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1))
+        return lax.pad(x, np.zeros((), x.dtype), [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1))
 
-    within = _running(
-        jax.tree.map(
-            lambda x: pad(x, 0, runs * _RUN - length).reshape(runs, _RUN, *x.shape[1:]).swapaxes(0, 1), pieces
-        )
+    # Merge within short runs, then the runs with each other. Padding has no weight, or comes after the last row.
+    runs = -(-length // _RUN)
+    size = -(-length // runs)
+    split = jax.tree.map(
+        lambda x: pad(x, 0, runs * size - length).reshape(runs, size, *x.shape[1:]).swapaxes(0, 1), pieces
     )
-    before = _running(jax.tree.map(lambda x: pad(x[-1], 1, -1), within))
-    whole = per_fit(merged, rank + 2, jax.tree.map(lambda x: x[None], before), within)
-    return jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2)[:length], whole)
+    within = _running(sums, split, rank + 1, reverse)
+    others = jax.tree.map(lambda x: pad(x[0], -1, 1) if reverse else pad(x[-1], 1, -1), within)
+    before = jax.tree.map(lambda x: x[None], _running(lambda found: found, others, rank, reverse))
+    return jax.tree.map(
+        lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2)[:length], per_fit(merged, rank + 2, before, within)
+    )
 
 
 _rolling = Kernel(_rolling_moments, tuple(x._replace(rows=False) for x in (A, B, WEIGHTS)))

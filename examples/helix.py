@@ -67,8 +67,6 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     (a, b), (a_test, b_test) = table(train), table(test)
     sums = sum(jaxfit.moments(a[i : i + CHUNK], b=b[i : i + CHUNK]) for i in range(0, len(a), CHUNK))
-    fit = jaxfit.lstsq(sums, method="eigh")
-    print(
-        f"{sums.count} rows of {a.shape[1]} columns. The counts add up to {WINDOW}, so the rank is {fit.rank}."
-    )
+    fit = jaxfit.lstsq(sums, method="eigh")  # The counts add up to the window, so one column is redundant.
+    print(f"{sums.count} rows of {a.shape[1]} columns. The rank is {fit.rank}.")
     print(f"rss {fit.rss:.4f}, held-out AUC {auc(fit.predict(a_test), b_test):.4f}")

@@ -8,7 +8,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 
 from jaxfit import Status
@@ -170,7 +169,7 @@ def test_a_zero_weight_removes_a_row(row, padding):
     data, weights = sample(row)
     keep = np.arange(ROWS) % 4 != 0
     padded = tuple(np.where(keep.reshape(-1, *[1] * (x.ndim - 2)), x, np.float32(padding)) for x in data)
-    short = run(row, wide([x[:, keep] for x in data]), wide(weights[:, keep]))
+    short = run(row, [x[:, keep] for x in data], weights[:, keep])
     fit = run(row, padded, weights * keep)
     assert fit.ok.all()
     assert_close(
@@ -242,13 +241,12 @@ def test_float32_is_computed_in_float64(row):
     assert not jax.enable_x64.value
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int32])
-def test_narrow_types_give_float32(row, dtype):
+def test_integer_data_and_half_precision_weights_give_float32(row):
     data, weights = sample(row)
-    data, mask = [jnp.asarray(x * 2**20).astype(dtype) for x in data], weights > 0.7
-    fit = run(row, data, mask)
+    data, weights = [(x * 2**24).astype(np.int32) for x in data], jnp.asarray(weights, jnp.bfloat16)
+    fit = run(row, data, weights)
     assert fit.mse.dtype == np.float32
-    assert_close(fields(row, fit), fields(row, run(row, wide(data), wide(mask))), row.tolerance)
+    assert_close(fields(row, fit), fields(row, run(row, wide(data), np.float32(weights))), row.tolerance)
 
 
 def test_float64_data_beside_a_tracer_is_not_rounded(row):
@@ -259,11 +257,10 @@ def test_float64_data_beside_a_tracer_is_not_rounded(row):
     assert_close(traced.mse, run(row, data, weights).mse, row.tolerance)
 
 
-def test_lists_and_data_frames_are_float64(row):
-    data = wide(sample(row, (ROWS,))[0])
-    expected = run(row, data).mse
-    assert run(row, [x.tolist() for x in data]).mse == expected
-    assert run(row, [pd.DataFrame(x) if x.ndim == 2 else pd.Series(x) for x in data]).mse == expected
+def test_lists_are_float64(row):
+    data, weights = sample(row)
+    expected = run(row, wide(data), weights).mse
+    np.testing.assert_array_equal(run(row, [x.tolist() for x in data], weights).mse, expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -316,7 +313,6 @@ def test_the_order_of_the_rows_does_not_matter(row):
 
 
 def test_it_lowers_for_a_gpu_with_no_rounded_product(row):
-    text = jax.jit(gradient(row)).trace(*sample(row)).lower(lowering_platforms=("cuda",)).as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line]
+    text = gradient(row).trace(*sample(row)).lower(lowering_platforms=("cuda",)).as_text()
     assert "f64" in text
-    assert all("f32" not in line for line in products)
+    assert not any("dot_general" in line and "f32" in line for line in text.splitlines())

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -140,6 +141,16 @@ def test_an_angle_that_rounds_to_pi_wraps_to_zero():
 def test_unix_times_with_x64_off():
     i = np.arange(100)
     assert_close(fit_line(np.stack([1_700_000_000 + i, 2 * i + 3], -1)).slope, 2, 1e-14)
+
+
+def test_half_precision_a_mask_and_a_data_frame():
+    points = jnp.asarray(weighted_cloud(0)[0] * 1000, jnp.bfloat16)
+    fit, expected = (
+        fit_line(points, np.arange(12) < 10),
+        fit_line(pd.DataFrame(np.asarray(points[:10], float))),
+    )
+    assert (fit.mse.dtype, expected.mse.dtype) == (np.float32, np.float64)
+    assert_close((fit.r, fit.theta, fit.mse), (expected.r, expected.theta, expected.mse), 1e-7)
 
 
 def test_round_clouds_are_degenerate():

@@ -80,7 +80,7 @@ def test_float32_values_and_gradients_at_condition_1e4():
 
 def test_float64_reaches_the_exact_solution_with_weights_ridge_and_intercept():
     """Only a compensated residual can, so this fails if the compiler optimises the compensation away."""
-    a, b = conditioned((4, 15, 3), np.array([10, 1e4, 1e6, 1e8]))
+    a, b = conditioned((4, 15, 3), np.array([10, 1e4, 1e7, 1e9]))
     a, b, weights, ridge = a + 3, b + np.cos(np.arange(15)), np.geomspace(1e-3, 1, 15), 1e-24
     fit = lstsq(a, b, weights, intercept=True, ridge=ridge)
     with mpmath.workdps(80):

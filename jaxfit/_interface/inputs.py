@@ -98,9 +98,9 @@ def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def as_size(name: str, value: Any, zero: bool = True) -> Array:
-    """A numeric option that is positive, or may be `zero`. A bad value in a JAX array is left for the fit to flag."""
+def as_size(name: str, value: Any) -> Array:
+    """A numeric option that is not negative. A bad value in a batch of them is left for the fit to flag."""
     size = as_array(name, value)
-    if isinstance(size, np.ndarray) and size.ndim == 0 and not (0 < size < np.inf or (zero and size == 0)):
-        raise ValueError(f"{name} is {size}, but must be finite and {'zero or more' if zero else 'positive'}")
+    if isinstance(size, np.ndarray) and size.ndim == 0 and not 0 <= size < np.inf:
+        raise ValueError(f"{name} is {size}, but must be finite and zero or more")
     return size

@@ -256,7 +256,9 @@ def _merge_last_axis(pieces: Moments) -> Moments:
     origin = lax.stop_gradient(divide(total, weight[..., None]))
     sums = sum_rows(lambda origin, piece: _moved(piece, origin), rank, origin, Summed(own.sums(), own.mean))
     eps = across_devices(lax.pmax, own.resolution.max(-1, initial=0))
-    return per_fit(lambda *xs: from_sums(*xs, pieces._has_target), rank, Summed(sums, origin), eps)
+    return per_fit(
+        lambda found, eps: from_sums(found, eps, pieces._has_target), rank, Summed(sums, origin), eps
+    )
 
 
 def _raw(moments: Moments, part: str) -> Array:

@@ -112,7 +112,7 @@ def _running(sums: Function, pieces: Any, rank: int, reverse: bool) -> Summed:
     def pad(x: Array, before: int, after: int) -> Array:
         return lax.pad(x, np.zeros((), x.dtype), [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1))
 
-    # Merge within short runs, then the runs with each other. Padding has no weight, or comes after the last row.
+    # Merge within short runs, then merge the runs. Padding has no weight, or comes after the last row.
     runs = -(-length // _RUN)
     size = -(-length // runs)
     split = jax.tree.map(

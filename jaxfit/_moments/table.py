@@ -83,9 +83,10 @@ class Table:
         return sum_rows(term, self.rank, (shared, self.shared), self.data, self.weights)
 
     def mean_outer(self, pair: Function, shared: Any, weight: Array, status: Array) -> Array:
-        """`sum(w outer(u, v)) / weight`, for `u, v = pair(shared, row)` affine in the row, made to be differentiated.
+        """`sum(w outer(u, v)) / weight`, for `u, v = pair(shared, row)` affine in the row.
 
-        A finite row of zero weight keeps its place, for the derivative in that weight. No NaN flows back.
+        This is the formula to differentiate. A finite row of zero weight keeps its place, for the
+        derivative in that weight, and no NaN flows back.
         """
 
         def term(fixed: tuple, data: Any, w: Array | None) -> Array:
@@ -108,7 +109,7 @@ def weighed(row: Array, weight: Array | None) -> tuple[Array, Array]:
 
 
 def cleaned(row: Array, weight: Array | None) -> tuple[Array, Array, Array]:
-    """A row, its weight and its count, safe to differentiate. A bad row is zero, and counts minus infinity."""
+    """A row, its weight and its count, all safe to differentiate. A bad row is zero and counts as -inf."""
     w, finite = jnp.asarray(1 if weight is None else weight, float), jnp.abs(row).max() < 2.0**500
     good = finite & (w >= 0) & (w < jnp.inf)
     return (

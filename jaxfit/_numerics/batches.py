@@ -34,7 +34,7 @@ def batch_shape(args: Any, rank: int) -> tuple[int, ...]:
 
 
 def in_loop(data: T, counter: Any) -> T:
-    """`data`, tied to a loop's counter. Otherwise XLA hoists its float64 copy out of the loop, and stores it."""
+    """`data`, tied to a loop's counter. Otherwise XLA hoists a float64 copy of it out of the loop."""
     return lax.optimization_barrier((data, counter))[0]
 
 

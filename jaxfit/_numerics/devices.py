@@ -74,7 +74,8 @@ def on_shards(
         with wide(), jax.sharding.use_abstract_mesh(mesh):
             return jax.make_jaxpr(mapped)(*jax.tree.map(jax.typeof, args))
 
-    # A caller's vmap bars its mesh axis to shard_map, though here it is a batch axis. A new thread is outside it.
+    # A caller's vmap bars its mesh axis to shard_map, though here that is a batch axis like any other.
+    # The bar is local to a thread.
     with ThreadPoolExecutor(1) as pool, jax.sharding.use_abstract_mesh(mesh):
         return jax.tree.unflatten(
             jax.tree.structure(shapes), jaxpr_as_fun(pool.submit(trace).result())(*leaves)

@@ -12,7 +12,7 @@ EPS = float(np.finfo(np.float64).eps)
 
 
 def power_of_two(x: Array) -> Array:
-    """The power of two at or below positive `x`, kept where its reciprocal is a normal number; one for zero."""
+    """The power of two at or below `abs(x)`, or one for zero. Its reciprocal is a normal number."""
     exponent = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int64) & (0x7FF << 52), jnp.float64)
     return jnp.where(exponent == 0, 1, jnp.minimum(exponent, 2.0**1022))
 

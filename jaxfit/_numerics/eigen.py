@@ -26,7 +26,7 @@ def symmetric(matrix: Array) -> Array:
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues and eigenvectors of a finite matrix of norm about one, in closed form. Not differentiable."""
+    """Eigenvalues and eigenvectors of a finite matrix of order up to three and norm about one."""
     if len(matrix) == 1:
         return matrix[0], jnp.ones((1, 1))
     return _two_by_two(matrix) if len(matrix) == 2 else _three_by_three(symmetric(matrix))

@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 
 _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of more steps.
 _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
+_DEEP = 8  # It may store the links of a longer chain of steps, so the rows then go in chunks.
 _WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
 _BLOCK = 512  # Longer sums go block by block, so that their rounding error does not grow with their length.
 _SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
@@ -45,13 +46,14 @@ def emit(
     over_rows = any(x.size > 1 and x.shape[-1] != full[-1] for x in arguments)
     if over_rows and max(x.size for x in program.outputs) > _WIDEST_ROW and not sums_rows:
         return _by_vmap(fn, operands, full, summed)
-    # A loop of its own stores every output, and costs microseconds: too much for a few steps on rows or on one fit.
+    # A loop of its own stores every output and takes microseconds to start, which a few steps on each row,
+    # or on a single fit, do not repay.
     if over_rows:
         pays = len(program.steps) > 3 * _LONG
     else:
         pays = is_long or (len(program.steps) > 12 and math.prod(full) > 1)
     if set(summed) == {(rank - 1,)}:
-        results = [x[..., None] for x in _fused_sum(program, arguments, full, platform)]
+        results = _row_sums(program, arguments, full, platform)
     elif platform == "cpu" and pays and not any(summed):
         results = _one_loop(program, arguments, full)
     else:
@@ -80,12 +82,12 @@ def _by_vmap(fn: Function, operands: Sequence[Array], full: Shape, summed: Seque
     if set(summed) != {(rank - 1,)}:
         return whole(*operands)
     # Sums over rows are small, so taking the rows in chunks bounds the scratch.
-    numbers = sum(math.prod(x.shape[rank:]) for x in operands if x.shape[rank - 1] > 1) or 1
+    numbers = max(16, sum(math.prod(x.shape[rank:]) for x in operands if x.shape[rank - 1] > 1))
     return in_chunks(whole, tuple(operands), rank - 1, numbers)
 
 
 def _entry(x: Array, index: int, rank: int) -> Array:
-    """One scalar of each fit, cut from the shape in which `_joined` joins them, so that the two steps cancel."""
+    """One scalar of each fit, cut from the shape that `_joined` builds, so that the two steps cancel."""
     lead = x.shape[:rank]
     flat = x.reshape(*(n for n in lead if n != 1), math.prod(x.shape[rank:]))
     return lax.index_in_dim(flat, index, -1).reshape(lead)
@@ -102,6 +104,14 @@ def _joined(entries: Sequence[Array], lead: Shape, aval: Any, by_choice: bool) -
     for i, column in enumerate(columns[1:], 1):
         joined = jnp.where(place == i, column, joined)
     return joined.reshape(lead + aval.shape)
+
+
+def _row_sums(program: Unrolled, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
+    def sums(arguments: Sequence[Array], rows: Array) -> list[Array]:
+        return [x[..., None] for x in _fused_sum(program, arguments, rows.shape, platform)]
+
+    args = arguments, jnp.zeros(full, bool)
+    return in_chunks(sums, args, len(full) - 1, 4) if program.depth() > _DEEP else sums(*args)
 
 
 def _fused_sum(terms: Function, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:

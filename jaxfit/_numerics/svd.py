@@ -53,15 +53,15 @@ def jacobi(matrices: Array) -> Decomposition:
     def sweep(packed: Any) -> tuple[Any, Array]:
         x = jnp.asarray(packed).reshape(order, 2 * order)
         if small:
-            turned = []
+            turned: Any = []
             for partner in rounds:
                 x, tan = _rotate(x, partner)
                 turned.append(tan)
         else:
-            x, turned = lax.scan(_rotate, x, rounds)
+            x, turned = lax.scan(_rotate, x, jnp.asarray(rounds))
         return pack(x), (jnp.asarray(turned) != 0).any()
 
-    def step(state: tuple[Any, Array, int]) -> tuple[Any, Array, int]:
+    def step(state: tuple) -> tuple:
         return *per_fit(sweep, rank, state[0]), state[2] + 1
 
     def finish(packed: Any) -> Decomposition:
@@ -94,7 +94,7 @@ def _rotate(x: Array, partner: Any) -> tuple[Array, Array]:
 
 
 def _tournament(players: int) -> np.ndarray:
-    """Each player's opponent in each round, so that all pairs meet. Whoever sits out is their own opponent."""
+    """Each player's opponent in each round, so that all pairs meet. One who sits out is their own."""
     rounds = players - 1 + players % 2
     opponents = (np.arange(rounds)[:, None] - np.arange(rounds)) % rounds
     if players == rounds:

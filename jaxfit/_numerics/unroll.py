@@ -131,6 +131,13 @@ class Unrolled:
             values[step] = step.primitive.bind(*args, **dict(step.params))
         return [values[x] for x in self.results]
 
+    def depth(self) -> int:
+        """The length of the longest chain of steps."""
+        depths: dict[Scalar, int] = {}
+        for step in self.steps:
+            depths[step] = 1 + max(depths.get(x, 0) for x in step.args)
+        return max(depths.values(), default=0)
+
     def _call(self, traced: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         def read(var: Any) -> np.ndarray:
             return _constants(var.val, var.aval) if isinstance(var, Literal) else values[var]

@@ -16,9 +16,9 @@ from jaxfit._numerics.closures import Traced, trace
 from jaxfit._numerics.double import Double
 from jaxfit._regression.curves import CurveOfX, X, Y
 from jaxfit._regression.linear import LinearFit, linear_kernel
-from jaxfit._regression.methods import METHODS
 from jaxfit._regression.problem import Design, Problem
 from jaxfit._regression.solve import Solved
+from jaxfit._regression.system import METHODS
 from jaxfit._result import static
 
 Basis = tuple[Callable[[Array], ArrayLike], ...]

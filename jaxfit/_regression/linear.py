@@ -31,7 +31,7 @@ class LinearFit(Regression):
     rss: Array
     """The weighted sum of squared residuals."""
     r_squared: Array
-    """The part of the target's variance that the model explains, or of its mean square if the model spans no constant."""
+    """The explained part of the target's variance or, if the model spans no constant, of its mean square."""
     rank: Array
     """The numerical rank of the design, with its intercept and ridge."""
     dof: Array
@@ -60,7 +60,7 @@ class LinearFit(Regression):
     def _unit_covariance(self) -> Array:
         reported = jax.vmap(self._reported, 1, 1)
         root = reported(self._root)
-        # A ridge shrinks the coefficients and their scatter: with C = inv(G + ridge), the covariance is C G C.
+        # A ridge shrinks the scatter too: with C = inv(G + ridge), the covariance is C G C.
         shrunk = reported(self._root @ (sqrt(self._summary[2]) * self._root[: self.coef.shape[-1]]).T)
         return root @ root.T - shrunk @ shrunk.T
 
@@ -87,7 +87,7 @@ _singular_values = Kernel(_of_root, (Argument("the fit", 0),))
 
 
 def linear_kernel(pose: Callable[..., Problem], *arguments: Argument) -> Callable[[Function], Kernel]:
-    """Make a kernel from `pose(*args, **options)` and a function of its problem, solution and common fields."""
+    """Make a kernel from `pose(*args, **options)` and a function of problem, solution and fields."""
 
     def find(*args: Any, method: str, **options: Any) -> Solved:
         return solve(pose(*args, **options), method)

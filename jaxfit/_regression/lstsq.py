@@ -11,9 +11,9 @@ from jaxfit._kernel import WEIGHTS, Argument
 from jaxfit._moments.moments import A, B, Moments
 from jaxfit._numerics.loops import per_fit
 from jaxfit._regression.linear import LinearFit, linear_kernel
-from jaxfit._regression.methods import METHODS
 from jaxfit._regression.problem import Design, Problem
 from jaxfit._regression.solve import Solved
+from jaxfit._regression.system import METHODS
 
 
 class LstsqFit(LinearFit):

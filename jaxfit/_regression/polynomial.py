@@ -16,9 +16,9 @@ from jaxfit._numerics.double import Double, hstack
 from jaxfit._numerics.loops import per_fit
 from jaxfit._regression.curves import CurveOfX, X, Y
 from jaxfit._regression.linear import LinearFit, linear_kernel
-from jaxfit._regression.methods import METHODS
 from jaxfit._regression.problem import Design, Problem
 from jaxfit._regression.solve import Solved
+from jaxfit._regression.system import METHODS
 
 _HIGHEST_DEGREE = 500
 

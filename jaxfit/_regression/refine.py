@@ -1,4 +1,4 @@
-"""Correct a solution by its residuals, first in plain and then, where that is not enough, in double precision."""
+"""Correct a solution by its residuals, in float64 and then, where needed, in twice that precision."""
 
 import functools
 from typing import Any
@@ -23,7 +23,7 @@ def polished(
     """Take up to `most` Newton steps on each problem that is short of the precision `eps`, or `unsolved`."""
     rank, intercept = problem.rank, problem.design.intercept
 
-    def terms(shared: tuple[Factor, Answer], row: Array, w: Array) -> tuple[Array, Array, Array]:
+    def terms(shared: tuple[Factor, Answer], row: Array, w: Array) -> tuple[Array, Array]:
         factor, answer = shared
         z = factor.row(row[:-1], intercept)
         r = answer.residual(z, row[-1], answer.theta, intercept)
@@ -123,7 +123,8 @@ def _in_double_precision(problem: Problem, factor: Factor, answer: Answer) -> tu
         w = jnp.asarray(1 if w is None else w, float) * (1 / power_of_two(factor.weight))
         term = z * (r * w)
         # Rounded to the spacing of a number above their sum, the terms add up exactly in any order.
-        grid = 16 * power_of_two(hstack(factor.norms, *[1.0] * intercept) * answer.size(factor, intercept))
+        largest = jnp.sqrt(answer.mse) + 1e-7 * answer.size(factor, intercept)
+        grid = 16 * power_of_two(hstack(factor.norms, *[1.0] * intercept) * largest)
         coarse = (term.high + grid) - grid
         return jax.tree.map(
             lambda v: jnp.where(w > 0, v, 0), (coarse, (term.high - coarse) + term.low, w * r.high**2)

@@ -11,9 +11,10 @@ from jaxfit._moments.centre import Summed, summed
 from jaxfit._moments.table import Table
 from jaxfit._numerics.double import EPS
 from jaxfit._numerics.loops import per_fit
-from jaxfit._regression.methods import Settings, factorise
+from jaxfit._regression.methods import factorise
 from jaxfit._regression.problem import Answer, Factor, Problem
 from jaxfit._regression.refine import coefficients, polished, refined
+from jaxfit._regression.system import Settings
 
 
 class Solved(NamedTuple):

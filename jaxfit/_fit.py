@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -56,10 +55,7 @@ class Fit(Result):
         return self._with_noise(absolute_sigma, lambda noise: sqrt(noise * diagonal(self._unit_covariance())))
 
     def _evaluate(self, method: Callable[..., Array], *rows: tuple[Argument, Any], **options: Any) -> Array:
-        """Run `method(self, *row, **options)` for each fit, and for each row if there is data.
-
-        An argument that has no batch axes has no rows either, and is passed whole.
-        """
+        """Run `method(self, *row, **options)` for each fit, and for each row if there is data."""
         compiled = _method_kernel(method, tuple(about for about, _ in rows))
         return compiled(self, *(x for _, x in rows), **options)
 
@@ -69,32 +65,27 @@ class Regression(Fit):
 
     _predict: ClassVar[Callable[..., Array]]
 
-    def _error(self, x: Any, target: Array, *rest: Any, absolute: bool, **options: Any) -> Array:
-        error = target - self._predict(x, *rest, **options)
+    def _error(self, x: Array, target: Array, absolute: bool) -> Array:
+        error = target - self._predict(x)
         return jnp.abs(error) if absolute else error
 
 
 @functools.cache
 def _method_kernel(method: Callable[..., Array], arguments: tuple[Argument, ...]) -> Kernel:
-    def finish(fit: Fit, *args: Any, **options: Any) -> Array:
-        rows = [x for x, about in zip(args, arguments) if about.rank is not None]
-        wholes = [x for x, about in zip(args, arguments) if about.rank is None]
-
-        def one(fixed: tuple[Fit, Array, list], *row: Any) -> Array:
-            finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(row)] or [True]).all()
-            keep = has_values(fixed[0].status) & finite
-            fit, wholes, row = gate(keep, (fixed[0], fixed[2], jax.tree.map(lambda x: x.astype(float), row)))
+    def finish(fit: Fit, *rows: Array, **options: Any) -> Array:
+        def one(fixed: tuple[Fit, Array], *row: Array) -> Array:
+            alive, finite = (
+                has_values(fixed[0].status),
+                jnp.array([jnp.isfinite(x).all() for x in row] or [True]).all(),
+            )
+            fit, clean = gate(alive & finite, (fixed[0], [x.astype(float) for x in row]))
             return jnp.where(
-                keep,
-                method(fit, *row, *wholes, **options),
-                jnp.where(has_values(fit.status), jnp.nan, fixed[1]),
+                alive & finite, method(fit, *clean, **options), jnp.where(alive, jnp.nan, fixed[1])
             )
 
         # A failed fit's mse is NaN, or the value that it was filled with.
-        fixed = fit._opened(), lax.stop_gradient(fit.mse).astype(float), wholes
+        fixed = fit._opened(), lax.stop_gradient(fit.mse).astype(float)
         return per_row(one, fit.status.ndim, fixed, *rows) if rows else per_fit(one, fit.status.ndim, fixed)
 
     finish.__name__ = method.__name__
-    return Kernel(
-        finish, (Argument("the fit", 0), *arguments), keeps_rows=any(about.rank for about in arguments)
-    )
+    return Kernel(finish, (Argument("the fit", 0), *arguments), keeps_rows=bool(arguments))

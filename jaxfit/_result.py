@@ -32,7 +32,7 @@ class Result(_Pytree):
 
     status: Array
     """How each fit ended, as an array of `Status`."""
-    _bits: dict[str, Array] | None = None
+    _bits: dict[str, Any] | None = None
 
     _exact: ClassVar[tuple[str, ...]] = ()
     """Fields that methods need unrounded. Their float64 bits rest in `_bits`, and they carry the tangent."""
@@ -70,10 +70,10 @@ class Result(_Pytree):
     def __getitem__(self, index: Any) -> Self:
         index = index if isinstance(index, tuple) else (index,)
         tail = () if any(i is ... for i in index) else (...,)
-        rank = self.status.ndim
+        rank, traced = self.status.ndim, any(isinstance(i, jax.core.Tracer) for i in index)
 
         def pick(x: Any) -> Any:  # A part that the whole batch shares is stored once.
-            x = x.__array_namespace__().broadcast_to(x, self.shape + x.shape[rank:])
+            x = (jnp if traced else x.__array_namespace__()).broadcast_to(x, self.shape + x.shape[rank:])
             return x[index + tail + (slice(None),) * (x.ndim - rank)]
 
         return jax.tree.map(pick, self)
@@ -111,7 +111,7 @@ class Result(_Pytree):
 
     def _closed(self, dtype: DTypeLike) -> Self:
         """Leave the seal: keep the exact bits, round, and only now insert the NaNs."""
-        bits = self._bits or {name: to_bits(getattr(self, name)) for name in self._exact}
+        bits = self._bits or {name: jax.tree.map(to_bits, getattr(self, name)) for name in self._exact}
         rounded = self._map(lambda x: x._closed(dtype) if is_result(x) else x.astype(dtype), self._arrays())
         return rounded._replace(_bits=bits).filled(jnp.nan)
 
@@ -119,7 +119,8 @@ class Result(_Pytree):
         """Enter the seal: float64 everywhere, and no NaN."""
         clean = self.filled(0)
         wide = clean._map(lambda x: x._opened() if is_result(x) else x.astype(float), self._arrays())
-        exact = {name: known(from_bits(x), getattr(wide, name)) for name, x in (self._bits or {}).items()}
+        carriers = {name: getattr(wide, name) for name in self._exact}
+        exact = jax.tree.map(lambda bits, x: known(from_bits(bits), x), self._bits, carriers)
         return wide._replace(_bits=None, **exact)
 
 

@@ -108,10 +108,13 @@ def test_leading_axes_broadcast_as_under_vmap(row):
     assert_close(fields(row, crossed[1, 1]), fields(row, run(row, data, weights)[1]), row.tolerance)
 
 
-def test_a_plain_call_compiles_once(row):
+def test_a_plain_call_compiles_once(row, caplog):
     run(row, *sample(row))
-    with jax.no_tracing():
-        assert run(row, *sample(row, seed=1)).ok.all()
+    with jax.log_compiles():
+        run(row, *sample(row, seed=1))
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda: 0)()
+        assert "Compiling" in caplog.text
 
 
 # Derivatives

@@ -77,6 +77,35 @@ def test_a_basis_may_close_over_traced_values_and_be_singular_at_padding():
     )
 
 
+def test_a_basis_keeps_what_it_closed_over_when_it_was_fitted():
+    x = np.linspace(0, 3, 7, dtype=np.float32)
+    basis, fits = [lambda x: jnp.sin(k * x)], []
+    for k in 1.0, 3.0:  # noqa: B007
+        fits.append(fit_basis(x, np.sin(3 * x), basis=basis))
+    assert fits[1].rss < 1e-12 < fits[0].rss
+    assert_close(fits[0].predict(x), fits[0].coef * np.sin(x), 2e-7)
+    mapped = jax.vmap(lambda k: fit_basis(x, np.sin(3 * x), basis=[lambda x: jnp.sin(k * x)]))(
+        np.float32([1, 3])
+    )
+    assert_close(mapped.predict(x), np.array([fit.predict(x) for fit in fits]), 2e-7)
+
+
+def test_an_infinite_slope_at_a_masked_row_sends_back_no_nan():
+    x, y = np.arange(5, dtype=np.float32), np.float32([0, 1, 1.5, 1.7, 2])
+    value, slope = jax.value_and_grad(
+        lambda k: fit_basis(x, y, x > 0, basis=[lambda x: jnp.sqrt(k * x)]).coef[0]
+    )(1.0)
+    assert_close(slope, -value / 2, 2e-7)
+
+
+def test_one_far_abscissa_does_not_lower_the_rank():
+    x = np.append(np.linspace(0, 1, 39), 1000).astype(np.float32)
+    fit = fit_polynomial(x, np.sin(5 * x), degree=4)
+    powers = x[:, None].astype(float) ** np.arange(5)
+    assert fit.ok
+    assert_close(fit.rss, np.linalg.lstsq(powers / powers.max(0), np.sin(5 * x).astype(float), 0)[1][0], 1e-5)
+
+
 def test_bad_arguments_name_the_fix():
     x = np.arange(5.0)
     with pytest.raises(ValueError, match="degree is -1, but must be from 0"):

@@ -174,12 +174,13 @@ def test_gradients_through_a_shared_design():
 
 def test_ridge():
     a, b = conditioned((3, 5, 5), 100, np.float32)
-    a, b, ridge = a[:, :4], b[:, :4], np.float32([1e-3, 1, -1])
+    a, b, ridge = a[:, :4], b[:, :4], np.float32([1e-3, 1e3, -1])
     fit, (rows, target) = lstsq(a, b, ridge=ridge), (x[:2].astype(float) for x in (a, b))
     assert fit.status.tolist() == [Status.OK, Status.OK, Status.INVALID]
     solver = np.linalg.inv(rows.mT @ rows + ridge[:2, None, None] * np.eye(5)) @ rows.mT
     coef = (solver @ target[..., None])[..., 0]
     assert_close((fit.coef[:2], fit.covariance(absolute_sigma=True)[:2]), (coef, solver @ solver.mT), 2e-7)
+    assert_close(fit.covariance(absolute_sigma=True)[1], solver[1] @ solver[1].T, 2e-7)
     assert_close(fit.rss[:2], ((target - (rows @ coef[..., None])[..., 0]) ** 2).sum(-1), 2e-7)
     assert_close(fit.singular_values()[:2, :4], np.linalg.svd(rows, compute_uv=False), 1e-6)
 
@@ -193,6 +194,28 @@ def test_derivatives_in_the_ridge_and_of_singular_values():
 
     with jax.enable_x64(True):
         assert_close(jax.jit(jax.jacfwd(outputs))(0.0), derivative(outputs, 1e-4), 1e-8)
+
+
+def test_a_hessian_and_a_gradient_in_the_ridge_alone():
+    a, b = conditioned((5, 2), 3, np.float32)
+
+    def outputs(t, ridge=0.0):
+        fit = lstsq(a + t * np.cos(a * 9), b, ridge=ridge)
+        return fit.rss + fit.singular_values()[0] + fit.stderr()[1]
+
+    expected = derivative(lambda s: derivative(lambda t: outputs(np.float64(s + t))))
+    assert_close(jax.jit(jax.hessian(outputs))(np.float32(0)), expected, 1e-5)
+    beyond = [outputs(np.float64(0), k * 1e-6) for k in (1, 2, 3)]
+    assert_close(
+        jax.jit(jax.grad(outputs, 1))(np.float32(0), 0.0), np.dot(beyond, [-2.5, 4, -1.5]) / 1e-6, 1e-5
+    )
+
+
+def test_a_shared_design_flags_what_its_corrections_cannot_solve():
+    a, b = conditioned((2, 1, 30, 4), np.array([[1e9], [1e13]]))
+    fit = lstsq(a, np.concatenate([b, 2 * b], 1), method="qr")
+    assert fit.status.tolist() == [[Status.OK] * 2, [Status.DEGENERATE] * 2]
+    assert errors(fit.coef[0, :1], by_pinv(a[0], b[0])).max() < 1e-5
 
 
 def test_the_minimum_norm_solution_has_its_true_derivative():

@@ -1,5 +1,6 @@
 """Gradient descent on the loss of a line, with any optax optimiser."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from jaxfit._numerics.double import EPS
 from jaxfit._numerics.loops import per_fit, per_row
 
 _TOLERANCE = 1e-4
+_trace_once = functools.lru_cache(trace)
 _NEWTON_STEP = optax.sgd(1.0)  # At the minimum, the scaled loss has the identity for its Hessian.
 
 
@@ -73,8 +75,8 @@ def descend_line(
         )
     if start is not None and not (isinstance(start, tuple | list) and len(start) == 2):
         raise TypeError(f"start is a {type(start).__name__}, but must be a pair (r, theta)")
-    pair = jax.ShapeDtypeStruct((2,), np.float64)
-    descend, captured, _ = trace(_descend, (optimizer, as_count("steps", steps, 1)), pair, pair)
+    setting = optimizer, as_count("steps", steps, 1)
+    descend, captured = (_trace_once if optimizer is _NEWTON_STEP else trace)(_descend, setting, (2,), (2,))
     start = start and (as_array("start", start[0]), as_array("start", start[1]))
     return _descend_line(points, weights, start, captured, descend=descend)
 

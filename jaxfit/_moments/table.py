@@ -32,6 +32,8 @@ class Table:
     row: Function = dataclasses.field(default=_as_float, metadata={"static": True})
     core: int = dataclasses.field(default=2, metadata={"static": True})
     """How many axes of the first array of `data` follow the batch axes."""
+    is_smooth: bool = dataclasses.field(default=True, metadata={"static": True})
+    """Whether `row` has finite derivatives wherever it is finite."""
 
     @property
     def rank(self) -> int:
@@ -95,7 +97,9 @@ class Table:
                 row = lax.stop_gradient(self.row(own, data))
                 u, v = lax.stop_gradient(pair(shared, row))
                 keep &= jnp.isfinite(row).all() & (jnp.abs(u).sum() * jnp.abs(v).sum() < jnp.inf)
-            u, v = pair(shared, jnp.where(keep, self.row(*gate(keep, (own, data))), 0))
+            moves = keep if self.is_smooth or w is None else keep & (w > 0)
+            row = self.row(*gate(moves, (own, data)))
+            u, v = pair(shared, jnp.where(keep, row if moves is keep else gate(moves, row), 0))
             return jnp.outer(jnp.where(keep, inverse if w is None else inverse * w, 0) * u, v)
 
         fixed = shared, self.shared, divide(1, weight), has_values(status)

@@ -16,7 +16,8 @@ def known(value: Any, formula: Any) -> Array:
 
     The compiler drops the formula's own value, so only its derivatives cost anything.
     """
-    return jnp.broadcast_to(jnp.asarray(value, formula.dtype), formula.shape)
+    # Choosing, not just returning, gives the value the shape that the formula has under `vmap`.
+    return jnp.where(False, formula, jnp.asarray(value, formula.dtype))
 
 
 @known.defjvp

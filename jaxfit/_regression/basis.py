@@ -4,9 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -27,6 +25,7 @@ Basis = tuple[Callable[[Array], ArrayLike], ...]
 @dataclasses.dataclass(frozen=True)
 class _Functions(Design):
     functions: Any = None
+    is_smooth = False
 
     def columns(self, shared: list[Array], x: Any) -> Array:
         return self.functions(shared, x.high if isinstance(x, Double) else x)
@@ -35,20 +34,17 @@ class _Functions(Design):
 class BasisFit(LinearFit, CurveOfX):
     """The function `sum(coef[j] * basis[j](x))`."""
 
-    _basis: Basis = static(default=())
+    _captured: list[Array]
+    _functions: Traced = static()
 
-    _exact = ("mse", "coef", "_root")
+    _exact = ("mse", "coef", "_root", "_captured")
 
     def predict(self, x: ArrayLike) -> Array:
         """The function at a scalar or at `(..., k)`."""
         return self._at(BasisFit._predict, x)
 
-    def _predict(self, x: Array, captured: list[Array], functions: Traced) -> Array:
-        return functions(captured, x) @ self.coef
-
-    def _context(self) -> tuple[tuple, dict[str, Any]]:
-        functions, captured = _traced(self._basis)
-        return ((CAPTURED, captured),), {"functions": functions}
+    def _predict(self, x: Array) -> Array:
+        return self._functions(self._captured, x) @ self.coef
 
 
 def fit_basis(
@@ -75,15 +71,9 @@ def fit_basis(
     """
     if not isinstance(basis, Sequence) or not basis or not all(map(callable, basis)):
         raise TypeError(f"basis is {basis!r}, but must be a sequence of one or more functions of x")
-    x, (functions, captured) = as_abscissas(x), _traced(tuple(basis))
+    x, (functions, captured) = as_abscissas(x), trace(_row, tuple(basis), ())
     data = x, as_column("y", y, x.shape[-1]), as_weights(weights, x.shape[-1]), captured
-    return _fit_basis(*data, functions=functions, method=as_choice("method", method, METHODS))._replace(
-        _basis=tuple(basis)
-    )
-
-
-def _traced(basis: Basis) -> tuple[Traced, list[Array]]:
-    return trace(_row, basis, jax.ShapeDtypeStruct((), np.float64))[:2]
+    return _fit_basis(*data, functions=functions, method=as_choice("method", method, METHODS))
 
 
 def _row(basis: Basis, x: Array) -> Array:
@@ -101,5 +91,8 @@ def _pose(x: Array, y: Array, weights: Array | None, captured: list[Array], func
 
 
 @linear_kernel(_pose, X, Y, WEIGHTS, CAPTURED)
-def _fit_basis(_: Problem, solved: Solved, fields: dict[str, Any]) -> BasisFit:
-    return BasisFit(coef=solved.coefficients, **fields)
+def _fit_basis(problem: Any, solved: Solved, fields: dict[str, Any]) -> BasisFit:
+    captured = [x.astype(float) for x in problem.shared]
+    return BasisFit(
+        coef=solved.coefficients, _captured=captured, _functions=problem.design.functions, **fields
+    )

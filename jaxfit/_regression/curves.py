@@ -25,21 +25,12 @@ class CurveOfX(Regression):
         return self._on_rows(x, y, absolute=True)
 
     def _on_rows(self, x: ArrayLike, y: ArrayLike, absolute: bool) -> Array:
-        x, (rest, options) = as_abscissas(x), self._context()
+        x = as_abscissas(x)
         return self._evaluate(
-            Regression._error,
-            (X, x),
-            (Y, as_column("y", y, x.shape[-1])),
-            *rest,
-            absolute=absolute,
-            **options,
+            Regression._error, (X, x), (Y, as_column("y", y, x.shape[-1])), absolute=absolute
         )
 
-    def _at(self, method: Callable[..., Array], x: ArrayLike, **own: Any) -> Array:
-        x, (rest, options) = as_array("x", x), self._context()
-        out = self._evaluate(method, (X, x if x.ndim else x[None]), *rest, **own, **options)
+    def _at(self, method: Callable[..., Array], x: ArrayLike, **options: Any) -> Array:
+        x = as_array("x", x)
+        out = self._evaluate(method, (X, x if x.ndim else x[None]), **options)
         return out if x.ndim else out[..., 0]
-
-    def _context(self) -> tuple[tuple, dict[str, Any]]:
-        """The further arguments and options of `_predict`."""
-        return (), {}

@@ -66,13 +66,18 @@ def _moving_coefficients(solved: Solved, problem: Problem, added: Array, mean: A
         product = lax.stop_gradient(z[:n] @ fixed[2])  # Its change moves the image only within the range.
         return z, jnp.array([fixed[1].residual(z, row[-1], fixed[1].theta, intercept), product])
 
-    def conditions(unknown: tuple[Array, Array]) -> tuple[Array, Array]:  # Both come from one pass.
-        theta, image = unknown
-        means = mean(terms, (factor, answer._replace(theta=theta), y))
-        return added * theta - means[..., 0], image - means[..., 1]
+    def conditions(unknown: Array) -> Array:  # For the root and for the image `G y`, from one pass.
+        theta, image = jnp.unstack(unknown, axis=-1)
+        return jnp.stack([added * theta, image], -1) - mean(terms, (factor, answer._replace(theta=theta), y))
 
-    y, root = per_fit(preimage, rank, factor, answer.theta), (answer.theta, jnp.zeros_like(answer.theta))
-    theta, image = implicit(conditions, root, lambda v: (per_fit(Factor.solve, rank, factor, v[0]), v[1]))
+    def solve(factor: Factor, v: Array) -> Array:
+        return jnp.stack([factor.solve(v[:, 0]), v[:, 1]], -1)
+
+    y, root = (
+        per_fit(preimage, rank, factor, answer.theta),
+        jnp.stack([answer.theta, jnp.zeros_like(answer.theta)], -1),
+    )
+    theta, image = jnp.unstack(implicit(conditions, root, lambda v: per_fit(solve, rank, factor, v)), axis=-1)
     return theta, per_fit(
         lambda null, x: jnp.pad(null @ x[:n], (0, int(intercept))), rank, factor.null, image
     )

@@ -14,6 +14,7 @@ from jaxfit._interface.status import has_values
 from jaxfit._kernel import Argument, Kernel, staged
 from jaxfit._numerics.derivatives import divide, known, sqrt
 from jaxfit._numerics.double import power_of_two
+from jaxfit._numerics.eigen import decouple, diagonal
 from jaxfit._numerics.loops import per_fit
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.svd import svd
@@ -39,7 +40,9 @@ class LinearFit(Regression):
     _root: Array
     """The inverse of the triangle of the design, for weights that sum to one."""
     _summary: Array
-    """The total weight, the number of rows, and the ridge over that weight."""
+    """The total weight and the number of rows."""
+    _ridge: Array | None
+    """Over the total weight."""
     _bordered: bool = static(default=False)
     """Whether the last row of the root is an intercept's."""
 
@@ -60,26 +63,30 @@ class LinearFit(Regression):
     def _unit_covariance(self) -> Array:
         reported = jax.vmap(self._reported, 1, 1)
         root = reported(self._root)
+        if self._ridge is None:
+            return root @ root.T
         # A ridge shrinks the scatter too: with C = inv(G + ridge), the covariance is C G C.
-        shrunk = reported(self._root @ (sqrt(self._summary[2]) * self._root[: self.coef.shape[-1]]).T)
-        return root @ root.T - shrunk @ shrunk.T
+        inverse = reported(self._root @ self._root[: self.coef.shape[-1]].T)
+        return root @ root.T - self._ridge * inverse @ inverse.T
 
 
 def _of_root(fit: LinearFit) -> Array:
     """The singular values of the design are the reciprocals of the root's."""
     clean, n = fit._opened(), fit.coef.shape[-1]
-    root, batch_rank = clean._root[..., :n, :], fit.status.ndim
+    root = clean._root[..., :n, :]
     unit = power_of_two(jnp.abs(lax.stop_gradient(root)).max((-2, -1)))
     root = root / unit[..., None, None]
     _, values, vectors = svd(lax.stop_gradient(root[..., :n]).mT)
-    values = known(values, sqrt(((vectors @ root) ** 2).sum(-1)))
-    values = jnp.sort(values)[..., ::-1]
 
-    def one(values: Array, unit: Array, rank: Array, summary: Array) -> Array:
-        inverse = divide(1, jnp.where(np.arange(n) < rank - fit._bordered, values, 0)) / unit
-        return sqrt(summary[0]) * inverse * sqrt(1 - summary[2] * (values * unit) ** 2)
+    def one(fit: LinearFit, root: Array, unit: Array, values: Array, vectors: Array) -> Array:
+        apart = jnp.abs(values[:, None] - values) > 1e-9 * (values[:, None] + values)
+        turned = vectors @ root
+        squares = diagonal(decouple(known(values**2 * np.eye(n), turned @ turned.T), apart)[1])
+        kept = (values[:, None] < values).sum(1) < fit.rank - fit._bordered
+        shrunk = 1 if fit._ridge is None else 1 - fit._ridge * unit * unit * squares
+        return sqrt(fit._summary[0]) * sqrt(divide(shrunk, jnp.where(kept, squares, 0))) / unit
 
-    found = jnp.sort(per_fit(one, batch_rank, values, unit, clean.rank, clean._summary))[..., ::-1]
+    found = jnp.sort(per_fit(one, fit.status.ndim, clean, root, unit, values, vectors))[..., ::-1]
     return jnp.where(has_values(fit.status)[..., None], found, lax.stop_gradient(fit.mse)[..., None])
 
 
@@ -113,7 +120,7 @@ def _fields(solved: Solved, problem: Problem) -> dict[str, Any]:
         factor.scale, [(0, 0)] * problem.rank + [(0, int(problem.design.intercept))], constant_values=1
     )
     ridge = (
-        0.0
+        None
         if problem.ridge is None
         else divide(jnp.where(has_values(factor.status), problem.ridge, 0), factor.weight)
     )
@@ -125,5 +132,6 @@ def _fields(solved: Solved, problem: Problem) -> dict[str, Any]:
         "rank": jnp.where(alive, factor.rank, 0).astype(jnp.int32),
         "dof": jnp.where(alive, jnp.clip(factor.rows - factor.rank, 0, 2**31 - 1), 0).astype(jnp.int32),
         "_root": solved.root / scale[..., None],
-        "_summary": jnp.stack(jnp.broadcast_arrays(factor.weight, factor.rows, ridge), -1),
+        "_summary": jnp.stack(jnp.broadcast_arrays(factor.weight, factor.rows), -1),
+        "_ridge": ridge,
     }

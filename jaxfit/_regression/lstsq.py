@@ -24,7 +24,7 @@ class LstsqFit(LinearFit):
     _centre: Array
     """With an intercept, the mean row and then the prediction there. Otherwise empty."""
 
-    _exact = ("mse", "coef", "_centre", "_root")
+    _exact = ("mse", "coef", "_centre", "_root", "_ridge")
 
     def predict(self, a: ArrayLike) -> Array:
         """The predictions `(..., k)` for rows `(..., k, n)`."""

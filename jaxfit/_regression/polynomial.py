@@ -28,6 +28,7 @@ class _Chebyshev(Design):
     """The columns `T_k(t)`, where `t = (x - centre) * stretch` and `shared = (centre, stretch)`."""
 
     degree: int = 0
+    can_round_to_collinear = False
 
     def columns(self, shared: Array, x: Any) -> Any:
         found = hstack(1.0, (x - shared[0]) * shared[1])

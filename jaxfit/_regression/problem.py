@@ -5,7 +5,7 @@ that sum to one. The origin is the mean if there is an intercept, which then bec
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,10 @@ class Design:
     """How a row of data gives the columns: here, as it stands. Methods also take `Double`s."""
 
     intercept: bool = False
+    is_smooth: ClassVar[bool] = True
+    """Whether the derivatives of the columns are finite wherever their values are."""
+    can_round_to_collinear: ClassVar[bool] = True
+    """Whether independent columns may be so only by the rounding of the data."""
 
     def columns(self, shared: Any, x: Any) -> Any:
         return x
@@ -57,7 +61,9 @@ class Problem:
         if self.b is None:
             return self.x
         b = self.b if with_target else jnp.ones((1,) * self.rank + self.b.shape[-1:], self.b.dtype)
-        return Table((b, self.x), self.weights, self.shared, self._row, core=1)
+        return Table(
+            (b, self.x), self.weights, self.shared, self._row, core=1, is_smooth=self.design.is_smooth
+        )
 
     def _row(self, shared: Any, data: tuple[Array, Array]) -> Array:
         return jnp.append(self.design.columns(shared, data[1].astype(float)), data[0].astype(float))

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit._interface.inputs import resolution
+from jaxfit._interface.status import Status, flag
 from jaxfit._moments.centre import Summed, summed
 from jaxfit._moments.table import Table
 from jaxfit._numerics.double import EPS
@@ -33,7 +34,8 @@ class Solved(NamedTuple):
 def solve(problem: Problem, method: str) -> Solved:
     """Solve each problem of a batch."""
     rank, intercept, has_rows = problem.rank, problem.design.intercept, problem.b is not None
-    settings = Settings(method, intercept, resolution(problem.x) if has_rows else None)
+    eps = resolution(problem.x) if has_rows and problem.design.can_round_to_collinear else EPS
+    settings = Settings(method, intercept, eps)
     is_wide = has_rows and np.float64 in (problem.x.dtype, problem.b.dtype)
     is_shared = problem.is_shared
     factor, answer = factorise(
@@ -49,6 +51,10 @@ def solve(problem: Problem, method: str) -> Solved:
     if is_shared or method == "auto":
         precision = EPS if is_wide else float(np.finfo(np.float32).eps)
         answer = polished(problem, factor, answer, precision, 1 if settings.squares else 4, is_shared)
+    if is_shared and method != "auto":  # Correction by the residual stops converging about here.
+        answer = answer._replace(
+            status=flag(answer.status, per_fit(Factor.condition, rank, factor) > 1e11, Status.DEGENERATE)
+        )
     if is_wide and method == "auto":
         answer, found = refined(problem, factor, answer)
     else:

@@ -25,8 +25,8 @@ Solution = tuple[Factor, Answer]
 class Settings(NamedTuple):
     method: str
     intercept: bool
-    resolution: float | None
-    """Of the columns' data, unless they come as moments, which know it."""
+    resolution: float
+    """Of the columns' data, unless they come as moments, which know their own."""
 
     @property
     def squares(self) -> bool:

@@ -10,7 +10,7 @@ from benchmarks.harness import COLUMNS, measure
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("pattern", nargs="?", default="", help="run the cases whose names match this expression")
-parser.add_argument("--seconds", type=float, default=1.0, help="about how long to time each entry")
+parser.add_argument("--seconds", type=float, default=0.4, help="about how long to time each entry")
 options = parser.parse_args()
 
 print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")

@@ -107,14 +107,16 @@ def measure(case, seconds):
     errors = {entry.name: _error(entry, race.expected) for entry in [race.ours, *race.peers]}
     if not errors[race.ours.name] <= race.tolerance:
         raise SystemExit(f"{case.name}: jaxfit errs by {errors[race.ours.name]:.1e}")
-    entries, rounds = [race.ours, read, *race.peers], 5
+    entries, rounds = [race.ours, read, *race.peers], 3
     times = {entry.name: [] for entry in entries}
     for _ in range(rounds):
         for entry in entries:
             once = _seconds(entry, 1) * entry.fraction
             calls = 20 if once < 1e-3 or (on_gpu() and once < 1e-2) else 1
-            repeats = int(np.clip(seconds / rounds / once / calls, 1, 50))
-            times[entry.name].append(min(_seconds(entry, calls) for _ in range(repeats)))
+            repeats = int(np.clip(seconds / rounds / once / calls, 0, 50))
+            times[entry.name].append(
+                min([once / entry.fraction, *(_seconds(entry, calls) for _ in range(repeats))])
+            )
     ms = {name: 1e3 * np.median(x) for name, x in times.items()}
     ours, peers = ms[race.ours.name], sorted(race.peers, key=lambda entry: ms[entry.name])
     best = next((entry for entry in peers if entry.is_peer), None)

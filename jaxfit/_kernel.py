@@ -21,7 +21,7 @@ from jaxfit._result import is_result
 
 _FLOAT64 = np.dtype(np.float64)
 # A solver's scratch rivals the size of short sets. On a CPU, it is reused for one part of them after another.
-_SHORT, _AT_ONCE = 256, 2**20
+_SHORT, _AT_ONCE = 128, 2**20
 
 
 class Argument(NamedTuple):

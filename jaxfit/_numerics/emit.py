@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of more steps.
 _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
-_DEEP = 8  # It may store the links of a longer chain of steps, so the rows then go in chunks.
+_DEEP = 8  # It may store the links of a longer chain of steps, so long sets then go in chunks.
 _WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
 _BLOCK = 512  # Longer sums go block by block, so that their rounding error does not grow with their length.
 _SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
@@ -111,7 +111,11 @@ def _row_sums(program: Unrolled, arguments: Sequence[Array], full: Shape, platfo
         return [x[..., None] for x in _fused_sum(program, arguments, rows.shape, platform)]
 
     args = arguments, jnp.zeros(full, bool)
-    return in_chunks(sums, args, len(full) - 1, 4) if program.depth() > _DEEP else sums(*args)
+    return (
+        in_chunks(sums, args, len(full) - 1, 4)
+        if full[-1] > 2 * _BLOCK and program.depth() > _DEEP
+        else sums(*args)
+    )
 
 
 def _fused_sum(terms: Function, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:

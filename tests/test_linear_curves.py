@@ -66,7 +66,8 @@ def test_a_basis_may_close_over_traced_values_and_be_singular_at_padding():
         return fit.rss + fit.predict(np.float32(2.5))
 
     def expected(k):
-        design = np.stack([np.ones(6), np.log(k * np.append(x[1:], 2.5) + np.append(x[1:], 2.5) ** 2)], -1)
+        t = np.array([1, 2, 3, 4, 5, 2.5])
+        design = np.stack([np.ones(6), np.log(k * t + t * t)], -1)
         coef, (rss,), *_ = np.linalg.lstsq(design[:5], y[1:].astype(float))
         return rss + design[5] @ coef
 

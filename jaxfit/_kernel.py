@@ -149,11 +149,10 @@ class Kernel:
             )
 
         if self.stages is None:
-            return sealed(spread(closed(self.run)), args, rank)
+            return sealed(spread(closed(self.run)), args)
         return sealed(
             spread(in_parts),
             args,
-            rank,
             (spread(opened(self.stages[0])), spread(closed(self.stages[1]), False)),
         )
 

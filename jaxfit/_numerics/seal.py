@@ -24,10 +24,10 @@ _sealed_p = Primitive("sealed")
 _sealed_p.multiple_results = True
 
 
-def sealed(fn: Function, args: tuple, rank: int, stages: tuple[Function, Function] | None = None) -> Any:
+def sealed(fn: Function, args: tuple, stages: tuple[Function, Function] | None = None) -> Any:
     """`fn(*args)` with x64 on. The caller keeps float64 out of `args` and the result if x64 is off.
 
-    All arrays lead with `rank` batch axes, which `fn` broadcasts. `vmap` adds one more, so `fn` always
+    All arrays lead with equally many batch axes, which `fn` broadcasts. `vmap` adds one more, so `fn` always
     sees a batch, and a branch on it stays a branch.
 
     With `stages = (solve, finish)`, derivatives are those of `finish(solve(*args), *args)` with the
@@ -42,7 +42,7 @@ def sealed(fn: Function, args: tuple, rank: int, stages: tuple[Function, Functio
     def flat(f: Function, extra: int = 0) -> Function:
         return lambda *xs: f(*xs[:extra], *jax.tree.unflatten(tree, xs[extra:]))
 
-    return _bind(flat(fn), leaves, rank, True, stages and (flat(stages[0]), flat(stages[1], extra=1)))
+    return _bind(flat(fn), leaves, True, stages and (flat(stages[0]), flat(stages[1], extra=1)))
 
 
 @contextlib.contextmanager
@@ -83,11 +83,9 @@ def _outputs(fn: Function, operands: Sequence[Any]) -> Any:
         return jax.eval_shape(fn, *_varying(operands, ()))
 
 
-def _bind(
-    fn: Function, operands: Sequence[Any], rank: int, broadcasts: bool = False, stages: Any = None
-) -> Any:
+def _bind(fn: Function, operands: Sequence[Any], broadcasts: bool = False, stages: Any = None) -> Any:
     fn = jax.jit(fn)  # One trace serves shapes and lowering.
-    out = _sealed_p.bind(*operands, fn=fn, rank=rank, broadcasts=broadcasts, stages=stages)
+    out = _sealed_p.bind(*operands, fn=fn, broadcasts=broadcasts, stages=stages)
     return jax.tree.unflatten(jax.tree.structure(_outputs(fn, [jax.typeof(x) for x in operands])), out)
 
 
@@ -111,27 +109,25 @@ def _lower(ctx: Any, *operands: Any, fn: Function, **_: Any) -> Any:
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[Any], fn: Function, rank: int, broadcasts: bool, stages: Any
+    operands: Sequence[Array], axes: Sequence[Any], fn: Function, broadcasts: bool, stages: Any
 ) -> Any:
     operands = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
     fn = fn if broadcasts else jax.jit(vectorized(fn, 1))
-    out = _sealed_p.bind(*operands, fn=fn, rank=rank + 1, broadcasts=broadcasts, stages=stages)
+    out = _sealed_p.bind(*operands, fn=fn, broadcasts=broadcasts, stages=stages)
     return [x[0] if len(x) == 1 else x for x in out], [None if len(x) == 1 else 0 for x in out]
 
 
 def _jvp(
-    operands: Sequence[Any], tangents: Sequence[Any], fn: Function, rank: int, broadcasts: bool, stages: Any
+    operands: Sequence[Any], tangents: Sequence[Any], fn: Function, broadcasts: bool, stages: Any
 ) -> Any:
     if stages:
-        fn, solution = _solve_apart(stages[0], stages[1], operands, rank)
+        fn, solution = _solve_apart(stages[0], stages[1], operands)
         operands = [*operands, *solution]
-    out = _sealed_p.bind(*operands, fn=fn, rank=rank, broadcasts=broadcasts, stages=None)
-    return out, push_forward(fn, operands, tangents, out, lambda derived, xs, _: _bind(derived, xs, rank))
+    out = _sealed_p.bind(*operands, fn=fn, broadcasts=broadcasts, stages=None)
+    return out, push_forward(fn, operands, tangents, out, lambda derived, xs, _: _bind(derived, xs))
 
 
-def _solve_apart(
-    solve: Function, finish: Function, operands: Sequence[Any], rank: int
-) -> tuple[Function, list[Array]]:
+def _solve_apart(solve: Function, finish: Function, operands: Sequence[Any]) -> tuple[Function, list[Array]]:
     """Bind the solver alone. Return its solution as bits, and `finish` as a function of operands and bits."""
     operands, solve = lax.stop_gradient(list(operands)), jax.jit(solve)
     shapes, tree = jax.tree.flatten(_outputs(solve, [jax.typeof(x) for x in operands]))
@@ -145,11 +141,11 @@ def _solve_apart(
         solution = [from_bits(x) if p else x for x, p in zip(xs[count:], packed)]
         return finish(jax.tree.unflatten(tree, solution), *xs[:count])
 
-    return jax.jit(rest), _bind(pack, operands, rank, broadcasts=True)
+    return jax.jit(rest), _bind(pack, operands, broadcasts=True)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Function, rank: int, **_: Any) -> list[Any]:
-    return pull_back(fn, operands, cotangents, lambda derived, xs, _: _bind(derived, xs, rank))
+def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Function, **_: Any) -> list[Any]:
+    return pull_back(fn, operands, cotangents, lambda derived, xs, _: _bind(derived, xs))
 
 
 mlir.register_lowering(_sealed_p, _lower)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._interface.status import has_values
+from jaxfit._interface.status import Status, has_values
 from jaxfit._kernel import Argument, Kernel
-from jaxfit._numerics.derivatives import divide, gate, sqrt
+from jaxfit._numerics.derivatives import divide, gate, is_finite, sqrt
 from jaxfit._numerics.eigen import diagonal
 from jaxfit._numerics.loops import per_fit, per_row
 from jaxfit._result import Result
@@ -23,17 +23,24 @@ class Fit(Result):
     mse: Array
     """The weighted mean of the squared errors."""
 
-    def covariance(self, *, absolute_sigma: bool = False) -> Array:
+    def covariance(self, *, absolute_sigma: bool | None = None) -> Array:
         """The covariance `(..., p, p)` of the parameters, in the order that the class gives.
 
         By default only the ratios of the weights matter, and the residuals give the size of the noise
         (NaN if no degree of freedom is left). With `absolute_sigma`, a weight is `1 / sigma**2`.
+        That is the default for York and Poisson fits, which are told their noise.
         """
-        return self._evaluate(Fit._covariance, absolute_sigma=absolute_sigma)
+        return self._evaluate(Fit._covariance, absolute_sigma=self._trusts(absolute_sigma))
 
-    def stderr(self, *, absolute_sigma: bool = False) -> Array:
+    def stderr(self, *, absolute_sigma: bool | None = None) -> Array:
         """The standard errors `(..., p)`: the square roots of the diagonal of `covariance()`."""
-        return self._evaluate(Fit._stderr, absolute_sigma=absolute_sigma)
+        return self._evaluate(Fit._stderr, absolute_sigma=self._trusts(absolute_sigma))
+
+    def _trusts(self, absolute_sigma: bool | None) -> bool:
+        return self._knows_noise() if absolute_sigma is None else absolute_sigma
+
+    def _knows_noise(self) -> bool:
+        return False
 
     def _unit_covariance(self) -> Array:
         """The covariance of the parameters if the weights summed to one and were `1 / sigma**2`."""
@@ -60,6 +67,25 @@ class Fit(Result):
         return compiled(self, *(x for _, x in rows), **options)
 
 
+class Determined(Fit):
+    """A fit whose covariance is infinite if it is `DEGENERATE`."""
+
+    _summary: Array
+    """The total weight, the degrees of freedom, a unit, and the mean cost in units of its square."""
+
+    def _unit(self) -> Array:
+        return self._summary[2]
+
+    def _noise(self) -> tuple[Array, Array, Array]:
+        weight, dof, unit, cost = self._summary
+        return weight, cost * unit * unit, dof
+
+    def _with_noise(self, absolute_sigma: bool, fn: Callable[[Array], Array]) -> Array:
+        return jnp.where(
+            self.status == Status.DEGENERATE.value, jnp.inf, super()._with_noise(absolute_sigma, fn)
+        )
+
+
 class Regression(Fit):
     """A fit that predicts a target."""
 
@@ -72,12 +98,11 @@ class Regression(Fit):
 
 @functools.cache
 def _method_kernel(method: Callable[..., Array], arguments: tuple[Argument, ...]) -> Kernel:
+    by_row = any(about.rows for about in arguments)  # Otherwise the method takes a whole set, NaNs and all.
+
     def finish(fit: Fit, *rows: Array, **options: Any) -> Array:
         def one(fixed: tuple[Fit, Array], *row: Array) -> Array:
-            alive, finite = (
-                has_values(fixed[0].status),
-                jnp.array([jnp.isfinite(x).all() for x in row] or [True]).all(),
-            )
+            alive, finite = has_values(fixed[0].status), is_finite(row if by_row else ())
             fit, clean = gate(alive & finite, (fixed[0], [x.astype(float) for x in row]))
             return jnp.where(
                 alive & finite, method(fit, *clean, **options), jnp.where(alive, jnp.nan, fixed[1])
@@ -85,7 +110,11 @@ def _method_kernel(method: Callable[..., Array], arguments: tuple[Argument, ...]
 
         # A failed fit's mse is NaN, or the value that it was filled with.
         fixed = fit._opened(), lax.stop_gradient(fit.mse).astype(float)
-        return per_row(one, fit.status.ndim, fixed, *rows) if rows else per_fit(one, fit.status.ndim, fixed)
+        return (
+            per_row(one, fit.status.ndim, fixed, *rows)
+            if by_row
+            else per_fit(one, fit.status.ndim, fixed, *rows)
+        )
 
     finish.__name__ = method.__name__
-    return Kernel(finish, (Argument("the fit", 0), *arguments), keeps_rows=bool(arguments))
+    return Kernel(finish, (Argument("the fit", 0), *arguments), keeps_rows=by_row)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxfit
@@ -23,6 +24,16 @@ class Row:
     methods: tuple = ("residuals", "project")
     """Those that take the data."""
     tolerance: float = 3e-7
+    bits: int = 24
+    """How far the data is scaled up to make integers."""
+    lengths: tuple = ()
+    """The options that are in the data's units."""
+
+    def scaled(self, power, data, weights):
+        options = {
+            name: np.ldexp(np.asarray(self.fit.keywords[name], data[0].dtype), power) for name in self.lengths
+        }
+        return self.fit(*data, weights=weights, **options)
 
 
 def points(*deviations):
@@ -43,6 +54,39 @@ def reciprocal(x):
     return 1 / x
 
 
+def noisy(rng, exact):
+    """Points with noise, each set turned and moved at random."""
+    order, batch = exact.shape[-1], exact.shape[:-2]
+    turns = np.linalg.qr(rng.standard_normal((*batch, order, order)))[0]
+    return (exact + 0.05 * rng.standard_normal(exact.shape)) @ turns + rng.standard_normal((*batch, 1, order))
+
+
+def arc(*semi_axes, height=None):
+    def sample(rng, shape):
+        angle = rng.uniform(0, 5, shape)
+        heights = [] if height is None else [rng.uniform(0, height, shape)]
+        return (
+            noisy(rng, np.stack([semi_axes[0] * np.cos(angle), semi_axes[1] * np.sin(angle), *heights], -1)),
+        )
+
+    return sample
+
+
+def shell(rng, shape):
+    directions = rng.standard_normal((*shape, 3)) + 0.5
+    return (noisy(rng, 2 * directions / np.linalg.norm(directions, axis=-1, keepdims=True)),)
+
+
+def pairs(rng, shape):
+    source = cloud(rng, shape, (3, 2, 1))
+    return source, 1.5 * noisy(rng, source)
+
+
+def wave(p, x):
+    return p[0] * jnp.sin(x / p[1])
+
+
+ROUND = {"mse": 2, "center": 1, "radius": 1}
 LINEAR = {"mse": 2, "rss": 2, "r_squared": 0}
 FLAT = {"mse": 2, "centroid": 1}
 LINE = FLAT | {"r": 1, "theta": 0, "direction": 0, "normal": 0, "slope": 0, "intercept": 1}
@@ -87,4 +131,31 @@ FITS = [
         LINEAR | {"coef": None},
         ("residuals",),
     ),
+    Row(
+        "curve",
+        partial(jaxfit.fit_curve, wave, start=np.ones(2, np.float32)),
+        series,
+        {"mse": 2, "rss": 2, "params": 1},
+        ("residuals",),
+        bits=0,
+        lengths=("start",),
+    ),
+    Row("circle", jaxfit.fit_circle, arc(2, 2), ROUND),
+    Row("algebraic sphere", partial(jaxfit.fit_sphere, method="algebraic"), shell, ROUND),
+    Row("ellipse", jaxfit.fit_ellipse, arc(3, 1.5), {"mse": 2, "center": 1, "semi_axes": 1, "angle": 0}),
+    Row("cylinder", jaxfit.fit_cylinder, arc(2, 2, height=5), {"mse": 2, "point": 1, "axis": 0, "radius": 1}),
+    Row(
+        "york",
+        partial(jaxfit.fit_york, sigma=np.float32([0.5, 0.25]), correlation=np.float32(0.25)),
+        points(2, 0.3),
+        LINE | {"mswd": 2},
+    ),
+    Row(
+        "align",
+        partial(jaxfit.align, scale=True),
+        pairs,
+        {"mse": 2, "rotation": 0, "translation": 1, "scale": 0},
+        ("distances",),
+    ),
 ]
+ROW = {row.name: row for row in FITS}

@@ -46,3 +46,10 @@ def derivative(fn, step=1e-3):
         return sum(c * np.asarray(v, float) for c, v in zip(stencil.values(), values)) / (60 * step)
 
     return jax.tree.map(combine, *(fn(k * step) for k in stencil))
+
+
+def assert_covariance_matches_scatter(params, covariances, tolerance=0.1):
+    """Over fits to independent noise, to within this part of each product of two standard deviations."""
+    scatter, expected = np.cov(np.asarray(params, float).T), np.asarray(covariances, float).mean(0)
+    deviations = np.sqrt(np.diag(expected))
+    assert np.abs((scatter - expected) / np.outer(deviations, deviations)).max() < tolerance

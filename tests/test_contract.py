@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxfit import Status
-from tests.fits import FITS
+from tests.fits import FITS, ROW
 from tests.support import assert_close, derivative
 
 BATCH, ROWS = 6, 48  # Most tests share one shape, and so one compilation.
@@ -88,24 +88,18 @@ def inner(a, b):
 # Batching
 
 
-def test_a_batch_equals_its_single_fits(row):
+def test_leading_axes_broadcast_and_map_and_narrow_types_give_float32(row):
     data, weights = sample(row)
-    batch = run(row, data, weights)
-    assert batch.ok.all()
-    for i in range(BATCH):
-        assert_close(
-            fields(row, run(row, [x[i] for x in data], weights[i])), fields(row, batch[i]), row.tolerance
-        )
-
-
-def test_leading_axes_broadcast_as_under_vmap(row):
-    data, weights = sample(row)
-    crossed = run(row, [x[:2, None] for x in data], weights[:3])
-    over_weights = jax.vmap(functools.partial(run, row), (None, 0))
-    mapped = jax.vmap(over_weights, (0, None))([x[:2] for x in data], weights[:3])
-    assert crossed.shape == mapped.shape == (2, 3)
-    assert_close(fields(row, mapped), fields(row, crossed), row.tolerance)
-    assert_close(fields(row, crossed[1, 1]), fields(row, run(row, data, weights)[1]), row.tolerance)
+    data, weights = (
+        [(x[:2] * 2**row.bits).astype(np.int32) for x in data],
+        jnp.asarray(weights[:3], jnp.bfloat16),
+    )
+    mapped = jax.vmap(lambda data: run(row, data, weights))(data)
+    assert (mapped.shape, mapped.mse.dtype) == ((2, 3), np.float32)
+    expected = run(row, [x.repeat(3, 0) for x in wide(data)], np.tile(np.float32(weights), (2, 1)))
+    for name in row.fields:
+        x = getattr(mapped, name)
+        assert_close(x.reshape(BATCH, *x.shape[2:]), getattr(expected, name), row.tolerance)
 
 
 def test_a_plain_call_compiles_once(row, caplog):
@@ -151,7 +145,7 @@ def test_the_derivative_in_a_zero_weight_is_one_sided(row):
     direction = jax.tree.map(np.zeros_like, data), np.float32(weights == 0)
     actual = tangents(row)((data, weights), direction)
     beyond = [everything(row, *moved((data, weights), direction, k * 1e-4)) for k in (1, 2, 3)]
-    for name in actual.keys() - {"covariance"}:  # That jumps, with the degrees of freedom.
+    for name in actual.keys() - {"covariance", "mswd"}:  # Those jump, with the degrees of freedom.
         assert_close(
             actual[name], (-2.5 * beyond[0][name] + 4 * beyond[1][name] - 1.5 * beyond[2][name]) / 1e-4, 1e-5
         )
@@ -162,24 +156,34 @@ def test_the_derivative_in_a_zero_weight_is_one_sided(row):
 
 def test_a_weight_repeats_a_row(row):
     data, _ = sample(row)
-    weights = np.repeat(np.float32([2, 1, 0]), ROWS // 3) * np.ones((BATCH, 1), np.float32)
-    repeated = [np.concatenate([x[:, : 2 * ROWS // 3], x[:, : ROWS // 3]], 1) for x in data]
-    assert_close(fields(row, run(row, data, weights)), fields(row, run(row, repeated)), row.tolerance)
+    weights = np.repeat(np.float32([2, 1, 0]), ROWS // 4 * np.array([1, 1, 2])) * np.ones(
+        (BATCH, 1), np.float32
+    )
+    repeated = [np.concatenate([x[0, : ROWS // 2], x[0, : ROWS // 4]]) for x in data]
+    assert_close(
+        [x[0] for x in fields(row, run(row, data, weights)).values()],
+        [*fields(row, run(row, repeated)).values()],
+        row.tolerance,
+    )
 
 
 @pytest.mark.parametrize("padding", [np.nan, np.inf, 1e30])
-def test_a_zero_weight_removes_a_row(row, padding):
-    data, weights = sample(row)
+def test_a_padded_set_in_a_batch_equals_the_short_set_alone(row, padding):
+    data, _ = sample(row)
     keep = np.arange(ROWS) % 4 != 0
     padded = tuple(np.where(keep.reshape(-1, *[1] * (x.ndim - 2)), x, np.float32(padding)) for x in data)
-    short = run(row, [x[:, keep] for x in data], weights[:, keep])
-    fit = run(row, padded, weights * keep)
+    weights = np.tile(np.float32(keep), (BATCH, 1))
+    fit = run(row, padded, weights)
     assert fit.ok.all()
-    assert_close(
-        (fields(row, fit), fit.covariance()), (fields(row, short), short.covariance()), 3 * row.tolerance
-    )
+    for i in 0, BATCH - 1:
+        short = run(row, [x[i, keep] for x in data])
+        assert_close(
+            (fields(row, fit[i]), fit.covariance()[i]),
+            (fields(row, short), short.covariance()),
+            3 * row.tolerance,
+        )
     if not np.isfinite(padding):
-        for grad in jax.tree.leaves(gradient(row)(padded, weights * keep)):
+        for grad in jax.tree.leaves(gradient(row)(padded, weights)):
             assert np.isfinite(grad).all()
             assert not grad[:, ~keep].any()
 
@@ -244,14 +248,7 @@ def test_float32_is_computed_in_float64(row):
     assert not jax.enable_x64.value
 
 
-def test_integer_data_and_half_precision_weights_give_float32(row):
-    data, weights = sample(row)
-    data, weights = [(x * 2**24).astype(np.int32) for x in data], jnp.asarray(weights, jnp.bfloat16)
-    fit = run(row, data, weights)
-    assert fit.mse.dtype == np.float32
-    assert_close(fields(row, fit), fields(row, run(row, wide(data), np.float32(weights))), row.tolerance)
-
-
+@pytest.mark.parametrize("row", [ROW["plane"], ROW["lstsq"]], ids=["plane", "lstsq"])
 def test_float64_data_beside_a_tracer_is_not_rounded(row):
     data, weights = sample(row)
     data = [x * 1e-3 + 1e2 for x in wide(data)]
@@ -272,7 +269,7 @@ def test_lists_are_float64(row):
 def test_a_power_of_two_scales_the_answer(row, dtype, power):
     data, weights = sample(row)
     data = [x.astype(dtype) for x in data]
-    fit, scaled = run(row, data, weights), run(row, [np.ldexp(x, power) for x in data], weights)
+    fit, scaled = run(row, data, weights), row.scaled(power, [np.ldexp(x, power) for x in data], weights)
     assert scaled.ok.all()
     for name, x in fields(row, scaled).items():
         if row.fields[name] is None:

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxfit
-from tests.fits import FITS
+from tests.fits import FITS, ROW
 from tests.support import assert_close, cloud
 
 COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
@@ -57,7 +57,7 @@ def test_every_fit_on_a_mesh_that_splits_the_batch_and_the_rows(row):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
-@pytest.mark.parametrize("row", [FITS[2], FITS[4]], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", [ROW["plane"], ROW["lstsq"]], ids=lambda row: row.name)
 def test_a_split_batch_needs_no_communication(row, kind):
     rng = np.random.default_rng(0)
     args = tuple(x.astype(np.float32) for x in row.sample(rng, (400, 20))), rng.random((400, 20), np.float32)

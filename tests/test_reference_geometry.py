@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
-from jaxfit import fit_line, fit_plane, fit_subspace
+from jaxfit import fit_circle, fit_cylinder, fit_ellipse, fit_line, fit_plane, fit_sphere, fit_subspace
 from tests.support import assert_close, principal_axes
 
 
@@ -55,3 +55,38 @@ def test_normals_of_a_lidar_tile_in_survey_coordinates(data):
     assert fit.ok.all()
     assert_parallel(fit.normal, axes[:, 2], 1e-11)
     assert_close(fit.variances, variances, 1e-13)
+
+
+def test_nist_circles(data):
+    points, mask, answers = nist_pairs(data, "Circle2d")
+    points, center = in_their_plane(points, answers[:, :3])
+    fit = fit_circle(points, mask)
+    assert fit.ok.all()
+    np.testing.assert_allclose(
+        np.column_stack([fit.center, 2 * fit.radius]), np.column_stack([center, answers[:, 6]]), 0, 1e-10
+    )
+
+
+def test_nist_spheres(data):
+    points, mask, answers = nist_pairs(data, "Sphere")
+    fit = fit_sphere(points, mask)
+    assert fit.ok.all()
+    np.testing.assert_allclose(np.column_stack([fit.center, 2 * fit.radius]), answers, 0, 1e-10)
+
+
+def test_nist_cylinders(data):
+    points, mask, answers = nist_pairs(data, "Cylinder")
+    fit = fit_cylinder(points, mask)
+    assert fit.ok.all()
+    assert_parallel(fit.axis, answers[:, 3:6], 1e-10)
+    np.testing.assert_allclose(2 * fit.radius, answers[:, 6], 0, 1e-10)
+    assert np.abs(np.cross(answers[:, :3] - fit.point, fit.axis)).max() < 1e-10
+
+
+def test_ganders_ellipse(data):
+    fit = fit_ellipse(np.loadtxt(data / "small" / "ellipse8.csv", delimiter=",", skiprows=1))
+    assert fit.ok
+    np.testing.assert_allclose(
+        [*fit.center, *fit.semi_axes, fit.angle], [2.699612, 3.815956, 6.518723, 3.031886, 0.359624], 0, 1e-6
+    )
+    assert abs(8 * fit.mse - 1.37330554) < 1e-8

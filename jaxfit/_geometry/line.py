@@ -44,9 +44,9 @@ class LineFit(Flat, Surface):
         """The intercept of `y = slope * x + intercept`; infinite if the line is vertical."""
         return self._evaluate(LineFit._intercept)
 
-    def slope_intercept_covariance(self, *, absolute_sigma: bool = False) -> Array:
+    def slope_intercept_covariance(self, *, absolute_sigma: bool | None = None) -> Array:
         """The covariance `(..., 2, 2)` of `(slope, intercept)`, scaled as `covariance()` is."""
-        return self._evaluate(LineFit._slope_covariance, absolute_sigma=absolute_sigma)
+        return self._evaluate(LineFit._slope_covariance, absolute_sigma=self._trusts(absolute_sigma))
 
     def _normal(self) -> Array:
         x, y = self.direction
@@ -89,10 +89,18 @@ class LineFit(Flat, Surface):
 
 def line_fields(axes: Axes, direction: Array, mse: Array) -> dict[str, Any]:
     """The fields of the line through the mean whose `direction` has its last non-zero component positive."""
+    return (
+        flat_fields(axes, 1, mse)
+        | placement(axes.mean, direction)
+        | {"_tilt": tilt_variance(*axes.principal()[1])}
+    )
+
+
+def placement(point: Array, direction: Array) -> dict[str, Any]:
+    """The fields that say where such a line through a point lies."""
     x, y = direction
     normal = jnp.where(x > 0, jnp.array([-y, x]), jnp.array([y, 0 - x]))
-    fields = {"r": axes.mean @ normal, "theta": _angle(*normal), "direction": direction}
-    return flat_fields(axes, 1, mse) | fields | {"_tilt": tilt_variance(*axes.principal()[1])}
+    return {"r": point @ normal, "theta": _angle(*normal), "direction": direction}
 
 
 def _angle(cos: Array, sin: Array) -> Array:

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._fit import Fit
+from jaxfit._fit import Determined
 from jaxfit._interface.inputs import as_points
-from jaxfit._interface.status import Status
 from jaxfit._kernel import POINTS
 from jaxfit._moments.axes import Axes
 from jaxfit._numerics.derivatives import divide
 
 
-class Shape(Fit):
+class Shape(Determined):
     """A shape fitted to points. If it is `DEGENERATE`, its covariance is infinite."""
 
     def distances(self, points: ArrayLike) -> Array:
@@ -25,11 +24,6 @@ class Shape(Fit):
     def project(self, points: ArrayLike) -> Array:
         """The nearest point `(..., n, d)` of the shape to each point."""
         return self._on_points(type(self)._project, points)
-
-    def _with_noise(self, absolute_sigma: bool, fn: Callable[[Array], Array]) -> Array:
-        return jnp.where(
-            self.status == Status.DEGENERATE.value, jnp.inf, super()._with_noise(absolute_sigma, fn)
-        )
 
     def _on_points(self, method: Callable[..., Array], points: ArrayLike) -> Array:
         return self._evaluate(method, (POINTS, as_points(points, self._dimension())))
@@ -63,18 +57,9 @@ class Flat(Shape):
 
     centroid: Array
     """The weighted mean `(..., d)` of the points."""
-    _summary: Array
-    """The total weight, the degrees of freedom, a length, and `mse` in units of its square."""
 
     def _dimension(self) -> int:
         return self.centroid.shape[-1]
-
-    def _unit(self) -> Array:
-        return self._summary[2]
-
-    def _noise(self) -> tuple[Array, Array, Array]:
-        weight, dof, unit, mse = self._summary
-        return weight, mse * unit * unit, dof
 
 
 def flat_fields(axes: Axes, dim: int, left_out: Array) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from jaxfit._interface.status import Status, flag
 from jaxfit._kernel import Argument
 from jaxfit._moments.axes import Axes, axes_kernel
 from jaxfit._moments.moments import Moments, as_points_or_moments
-from jaxfit._numerics.derivatives import divide, sqrt
-from jaxfit._numerics.double import power_of_two
+from jaxfit._numerics.derivatives import divide, norm
 from jaxfit._numerics.eigen import diagonal, symmetric
 
 
@@ -64,9 +63,7 @@ class SubspaceFit(Flat):
         return offset - self._span @ offset @ self._span
 
     def _distance(self, point: Array) -> Array:
-        error = self._error(point)
-        size = lax.stop_gradient(power_of_two(jnp.abs(error).max()))
-        return size * sqrt(((error / size) ** 2).sum())
+        return norm(self._error(point))
 
     def _project(self, point: Array) -> Array:
         return point - self._error(point)

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jaxfit._interface.inputs import resolution
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._kernel import POINTS, WEIGHTS, Argument, Kernel
-from jaxfit._moments.centre import Source, Summed, summed
+from jaxfit._moments.centre import Source, Summed, moving_moments, summed
 from jaxfit._moments.gram import Sums, weighted_sums
 from jaxfit._moments.moments import source
 from jaxfit._moments.summary import Summary
@@ -201,9 +201,7 @@ def vary_axes(axes: Axes, table: Source) -> Axes:
         return row, row
 
     def moved(axes: Axes, products: Array) -> tuple[Array, Array, Array]:
-        weight = known(1, products[0, 0])
-        shift = known(0, products[0, 1:]) / weight
-        covariance = known(axes.covariance, symmetric(products[1:, 1:])) / weight - jnp.outer(shift, shift)
+        weight, shift, covariance = moving_moments(products, axes.covariance)
         return axes.weight * weight, axes.mean + shift @ axes.frame * axes.unit, covariance
 
     products = table.mean_outer(pair, axes, axes.weight, axes.status)

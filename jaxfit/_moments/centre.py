@@ -14,12 +14,12 @@ from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._moments.gram import Sums, weighted_sums
 from jaxfit._moments.summary import Summary
 from jaxfit._moments.table import Table, weighed
-from jaxfit._numerics.batches import redo
-from jaxfit._numerics.derivatives import divide
+from jaxfit._numerics.derivatives import divide, known
 from jaxfit._numerics.devices import rows_are_sharded
 from jaxfit._numerics.double import EPS, power_of_two
-from jaxfit._numerics.eigen import diagonal
+from jaxfit._numerics.eigen import diagonal, symmetric
 from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.queues import redo
 
 Source = Table | Summary
 
@@ -108,6 +108,13 @@ def summed_carefully(table: Source) -> Summed:
         table = table.map(jnp.multiply, 1 / scale).weighed_against(weight_scale)
     total, weight = table.sum(lambda _, x, w: (w * x, w))
     return _about(divide(total, weight[..., None]), table)._replace(scale=scale, weight_scale=weight_scale)
+
+
+def moving_moments(products: Array, covariance: Array) -> tuple[Array, Array, Array]:
+    """The relative weight, the mean and the covariance of centred rows `x`, from `mean_outer` of `(1, x)`."""
+    weight = known(1, products[0, 0])
+    shift = known(0, products[0, 1:]) / weight
+    return weight, shift, known(covariance, symmetric(products[1:, 1:])) / weight - jnp.outer(shift, shift)
 
 
 def _about(origin: Array, table: Table) -> Summed:

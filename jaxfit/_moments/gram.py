@@ -13,7 +13,7 @@ from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
 
-_NARROW = 13  # More columns have too many products for one fused loop, and go to a matrix product.
+NARROW = 13  # More columns have too many products for one fused loop, and go to a matrix product.
 _BLOCK = 1024  # On a CPU, a batch of products of this length is faster than one long one.
 
 
@@ -35,7 +35,7 @@ class Sums(NamedTuple):
 def weighted_sums(table: Table, origin: Array | None = None) -> Sums:
     """The sums of the rows of each set of a batch, less `origin`. Not differentiable."""
     origin = jnp.zeros((1,) * table.rank + (table.width,)) if origin is None else origin
-    if table.width > _NARROW:
+    if table.width > NARROW:
         return across_devices(lax.psum, _by_matrix_product(table, origin))
     table = table.map(lambda origin, row: row - origin, origin)
     return table.sum(lambda _, x, w: Sums(w, _counted(w, table), w * x, symmetric(jnp.outer(w * x, x))))

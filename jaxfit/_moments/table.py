@@ -74,7 +74,11 @@ class Table:
 
     def at(self, index: int) -> tuple[Any, Array | None]:
         """The data and weight of one row of each fit."""
-        return jax.tree.map(lambda x: lax.index_in_dim(x, index, self.rank, False), (self.data, self.weights))
+
+        def pick(x: Array) -> Array:  # The rows may share a value.
+            return lax.index_in_dim(x, index % x.shape[self.rank], self.rank, False)
+
+        return jax.tree.map(pick, (self.data, self.weights))
 
     def sum(self, fn: Function, shared: Any = None) -> Any:
         """The sum of `fn(shared, row, weight)`. A row without weight is zero, even if its data is NaN."""

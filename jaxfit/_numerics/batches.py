@@ -38,44 +38,6 @@ def in_loop(data: T, counter: Any) -> T:
     return lax.optimization_barrier((data, counter))[0]
 
 
-def _numbers_per_fit(args: Any, rank: int) -> int:
-    return max(1, sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(args)))
-
-
-def redo(hard: Array, careful: Callable[..., T], args: tuple, answers: T) -> T:
-    """Replace the answers of the hard fits by `careful(*args)`, at a cost in proportion to their number."""
-    count, rank = hard.size, hard.ndim
-    if count == 0:
-        return answers
-    size = max(count // 64, 2**12 // _numbers_per_fit(args, rank), 1)
-    answers = jax.tree.map(lambda x: jnp.broadcast_to(x, hard.shape + x.shape[rank:]), answers)
-    if size >= count:
-        return lax.cond(hard.any(), lambda: select(hard, careful(*args), answers), lambda: answers)
-
-    def take(x: Array, where: Array) -> Array:
-        if math.prod(x.shape[:rank]) == 1:
-            return x.reshape(1, *x.shape[rank:])
-        return x[tuple(i if n > 1 else 0 for i, n in zip(jnp.unravel_index(where, hard.shape), x.shape))]
-
-    def put(x: Array, where: Array, new: Array) -> Array:
-        return x.reshape(count, *x.shape[rank:]).at[where].set(new, mode="drop").reshape(x.shape)
-
-    def all_groups(state: tuple[Array, T]) -> tuple[Array, T]:
-        queue = jnp.sort(
-            jnp.pad(jnp.where(hard.ravel(), jnp.arange(count), count), (0, size), constant_values=count)
-        )
-
-        def one_group(i: Array, answers: T) -> T:
-            where = lax.dynamic_slice_in_dim(queue, i * size, size)
-            new = careful(*jax.tree.map(lambda x: take(x, jnp.where(where < count, where, where[0])), args))
-            return jax.tree.map(lambda x, y: put(x, where, y), answers, new)
-
-        return jnp.array(False), lax.fori_loop(0, -(-hard.sum() // size), one_group, state[1])
-
-    # This loop runs at most once. Unlike a conditional, it does not copy the answers when it is skipped.
-    return lax.while_loop(lambda state: state[0], all_groups, (hard.any(), answers))[1]
-
-
 def vectorized(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """`vmap` over `rank` leading axes that broadcast, without copying what is shared."""
     if rank == 0:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._numerics.double import power_of_two
+
 T = TypeVar("T")
 
 
@@ -50,6 +52,17 @@ def sqrt(x: Array) -> Array:
 def inverse_sqrt(x: Array) -> Array:
     """`1 / sqrt(x)` for positive `x`, in a form that XLA does not turn into a scalar CPU instruction."""
     return jnp.sqrt(x) / x
+
+
+def norm(vector: Array) -> Array:
+    """The length of a vector, whose squares may be out of range."""
+    size = lax.stop_gradient(power_of_two(jnp.abs(vector).max()))
+    return size * sqrt(((vector * (1 / size)) ** 2).sum())
+
+
+def is_finite(tree: Any) -> Array:
+    """Whether every number of a pytree is finite."""
+    return jnp.array([True, *(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))]).all()
 
 
 def gate(keep: Array, tree: T) -> T:

@@ -51,9 +51,8 @@ def on_shards(
     layout = _layout(mesh, leaves, with_rows, batch, placed)
 
     def spec(x: Array, rows: bool) -> PartitionSpec:
-        return jax.P(
-            *(None if n == 1 else axes for n, axes in zip(x.shape, layout.batch)), *[layout.rows] * rows
-        )
+        split = (*layout.batch, layout.rows) if rows else layout.batch
+        return jax.P(*(None if n == 1 else axes for n, axes in zip(x.shape, split)))
 
     def local(*args: Any) -> Any:
         with _ROW_AXES(layout.rows):

@@ -44,14 +44,19 @@ def _two_by_two(matrix: Array) -> tuple[Array, Array]:
 def _three_by_three(matrix: Array) -> tuple[Array, Array]:
     """Split off the eigenvector that stands most apart, and rotate the plane that is left."""
     apart, is_largest = _isolated_eigenvector(matrix)
-    x, y, z = apart  # If the points are flat along a coordinate axis, this basis holds that axis exactly.
-    u = jnp.where(jnp.abs(x) > jnp.abs(y), jnp.array([-z, 0, x]), jnp.array([0, z, -y]))
-    u = u * inverse_sqrt(u @ u)
-    plane = jnp.array([u, [y * u[2] - z * u[1], z * u[0] - x * u[2], x * u[1] - y * u[0]]])
+    plane = complement(apart)
     values, turn = _two_by_two(plane @ matrix @ plane.T)
     values, vectors = jnp.append(values, apart @ matrix @ apart), jnp.vstack([turn @ plane, apart])
     values, vectors = (jnp.where(is_largest, jnp.concatenate([x[2:], x[:2]]), x) for x in (values, vectors))
     return values, vectors
+
+
+def complement(vector: Array) -> Array:
+    """Two rows that complete a unit vector in space to a right-handed frame."""
+    x, y, z = vector  # If points are flat along a coordinate axis, this basis holds that axis exactly.
+    u = jnp.where(jnp.abs(x) > jnp.abs(y), jnp.array([-z, 0, x]), jnp.array([0, z, -y]))
+    u = u * inverse_sqrt(u @ u)
+    return jnp.array([u, [y * u[2] - z * u[1], z * u[0] - x * u[2], x * u[1] - y * u[0]]])
 
 
 def _isolated_eigenvector(matrix: Array) -> tuple[Array, Array]:

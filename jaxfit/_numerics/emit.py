@@ -141,8 +141,10 @@ def _reduce(terms: list[Array], platform: str) -> list[Array]:
         return []
     if platform != "cpu" and 0 < terms[0].shape[-1] <= min(_SHORT_ON_GPU, 1024 // len(terms)):
         return [functools.reduce(lax.add, jnp.unstack(x, axis=-1)) for x in terms]
-    zeros = [np.zeros((), x.dtype) for x in terms]
-    return lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
+    wide = [x.astype(float) for x in terms]  # One reduction cannot mix precisions.
+    zeros = [np.zeros((), x.dtype) for x in wide]
+    sums = lax.reduce(wide, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
+    return [total.astype(x.dtype) for total, x in zip(sums, terms)]
 
 
 def _one_loop(program: Unrolled, arguments: Sequence[Array], full: Shape) -> list[Array]:

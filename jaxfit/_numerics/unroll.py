@@ -21,31 +21,11 @@ _FOLDED = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
 }
 _FOLDED |= {"and": operator.and_, "or": operator.or_, "not": operator.invert}
-_ELEMENTWISE = {
-    *_FOLDED,
-    "abs",
-    "atan",
-    "atan2",
-    "bitcast_convert_type",
-    "convert_element_type",
-    "cos",
-    "div",
-    "exp",
-}
-_ELEMENTWISE |= {
-    "integer_pow",
-    "is_finite",
-    "log",
-    "max",
-    "min",
-    "reduce_precision",
-    "rsqrt",
-    "select_n",
-    "sign",
-    "sin",
-    "sqrt",
-    "square",
-}
+_ARITHMETIC = """abs ceil clamp convert_element_type bitcast_convert_type div floor is_finite max min reduce_precision
+    rem round select_n sign square xor"""
+_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma erf erfc exp exp2 expm1 integer_pow lgamma
+    log log1p logistic pow rsqrt sin sinh sqrt tan tanh"""
+ELEMENTWISE = {*_FOLDED, *_ARITHMETIC.split(), *_FUNCTIONS.split()}
 _REDUCTIONS = {"sum": "add", "max": "max", "min": "min", "and": "and", "or": "or"}
 
 
@@ -164,7 +144,7 @@ class Unrolled:
 
         if name in _MOVES:
             return _MOVES[name](*args, **params)
-        if name in _ELEMENTWISE:
+        if name in ELEMENTWISE:
             return _elementwise(
                 functools.partial(self._step, eqn.primitive, tuple(params.items()), dtype), *args
             )

@@ -11,9 +11,9 @@ from jaxfit._interface.status import has_values
 from jaxfit._moments.centre import Summed, summed_carefully, summed_quickly
 from jaxfit._moments.table import Table
 from jaxfit._moments.triangle import from_scratch, orthogonalised
-from jaxfit._numerics.batches import redo
 from jaxfit._numerics.double import EPS
 from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.queues import redo
 from jaxfit._numerics.triangular import cholesky, over_triangle
 from jaxfit._regression.rank import decomposed, minimum_norm, truncated
 from jaxfit._regression.system import LIMITS, Settings, Solution, System, solution_of, system_of

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._interface.status import has_values
-from jaxfit._numerics.batches import in_loop, redo, select
+from jaxfit._numerics.batches import in_loop, select
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.double import EPS, Double, hstack, power_of_two
 from jaxfit._numerics.loops import per_fit, sum_rows
+from jaxfit._numerics.queues import redo
 from jaxfit._regression.problem import Answer, Factor, Problem, penalty, public, unscaled
 
 _ENOUGH = 5e-14  # The relative error in each float64 coefficient that is left alone.

@@ -1,0 +1,200 @@
+"""What the curved shapes share. Each supplies a closed-form start, a distance, and its public fields."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit._geometry.shape import Surface
+from jaxfit._interface.status import Status, flag, has_values
+from jaxfit._iterative.derivative import vary, vary_at
+from jaxfit._iterative.fit import Iterated, iterated_fields
+from jaxfit._iterative.marquardt import Minimum, Settings, minimise
+from jaxfit._iterative.objective import Objective
+from jaxfit._kernel import POINTS, WEIGHTS, Argument, Kernel, staged
+from jaxfit._moments.axes import Axes, find_axes, vary_axes
+from jaxfit._moments.centre import Summed, summed
+from jaxfit._moments.gram import weighted_sums
+from jaxfit._moments.table import Table
+from jaxfit._numerics.batches import expand
+from jaxfit._numerics.derivatives import known
+from jaxfit._numerics.loops import per_fit
+
+METHODS = ("geometric", "algebraic")
+_STEPS = 300
+
+
+class Curved(Iterated, Surface):
+    """A curved shape. Residuals are positive outside it."""
+
+
+class Start(NamedTuple):
+    """Parameters, and the chart in which they describe a shape. Lengths are those of `Axes.offset`."""
+
+    params: Array
+    chart: Any
+    status: Array
+
+
+class Cloud(NamedTuple):
+    """A batch of point sets, and a lifting of them in which the shape is a plane."""
+
+    table: Table
+    axes: Axes
+    lifted: Axes | None
+
+
+class _Solved(NamedTuple):
+    axes: Axes
+    """The frame of the chart."""
+    moving: Axes
+    """The same, with all its derivatives."""
+    lifted: Axes | None
+    chart: Any
+    found: Minimum
+
+
+class Family:
+    """One kind of shape. Methods but `start` are written for one fit, and see points as `Axes.offset`."""
+
+    result: ClassVar[type[Curved]]
+    lift: ClassVar[Callable[[Axes, Array], Array] | None] = None
+    """Coordinates in which the orthogonal plane through the points is Taubin's fit."""
+
+    def start(self, cloud: Cloud) -> Start:
+        """For each set, its closed-form fit, or else candidates on a leading axis."""
+        return per_fit(self.from_plane, cloud.table.rank, cloud.axes, cloud.lifted)
+
+    def from_plane(self, axes: Axes, lifted: Axes) -> Start:
+        raise NotImplementedError
+
+    def from_result(self, axes: Axes, fit: Any) -> Start:
+        raise NotImplementedError
+
+    def distance(self, params: Array, chart: Any, point: Array) -> Array:
+        """Signed."""
+        raise NotImplementedError
+
+    def describe(
+        self, params: Array, chart: Any, axes: Axes, centroid: Array
+    ) -> tuple[Array, dict[str, Any]]:
+        """The parameters of `covariance()`, and the fields."""
+        raise NotImplementedError
+
+    def is_unbounded(self, params: Array, chart: Any, axes: Axes) -> Array:
+        """Whether the data cannot tell the shape from its limit at infinite size."""
+        raise NotImplementedError
+
+    def kernel(self) -> Kernel:
+        return staged(
+            self._solve, self._vary, self._fit, POINTS, WEIGHTS, Argument("start", 0, is_data=False)
+        )
+
+    def _solve(self, points: Array, weights: Array | None, given: Any, method: str) -> _Solved:
+        table = Table(points, weights)
+        cloud = Cloud(table, find_axes(summed(table), table), None)
+        if given is not None:
+            start = per_fit(self.from_result, table.rank, cloud.axes, given._opened())
+            start = start._replace(status=flag(cloud.axes.status, ~has_values(given.status), Status.INVALID))
+        else:
+            if self.lift is not None:
+                lifted = self._lifted(cloud).weighed_against(cloud.axes.weight)
+                origin = jnp.zeros((1,) * table.rank + (lifted.width,))
+                cloud = cloud._replace(lifted=find_axes(Summed(weighted_sums(lifted), origin), lifted))
+            start = self.start(cloud)
+        found, chart = self._descend(cloud, start, _STEPS if method == "geometric" else 0)
+        return _Solved(cloud.axes, cloud.axes, cloud.lifted, chart, found)
+
+    def _descend(self, cloud: Cloud, start: Start, steps: int) -> tuple[Minimum, Any]:
+        has_candidates = start.status.ndim > cloud.table.rank
+        cloud = jax.tree.map(lambda x: x[None], cloud) if has_candidates else cloud
+        settings = Settings(steps, cloud.table.data.dtype == np.float64, damping=1e-6, reach=1.0)
+        found = minimise(self._objective(cloud, start.chart, start.status), start.params, settings)
+        # An algebraic fit that is no such shape is only a poor start.
+        status = jnp.where(
+            (start.status == Status.NOT_CONVERGED.value),
+            found.status,
+            jnp.maximum(found.status, start.status),
+        )
+        if not steps:
+            status = jnp.where(has_values(found.status), start.status, found.status)
+        unbounded = per_fit(self.is_unbounded, status.ndim, found.params, start.chart, cloud.axes)
+        is_few = has_values(status) & (
+            (start.status == Status.DEGENERATE.value) | (cloud.axes.rows < start.params.shape[-1])
+        )
+        found = found._replace(
+            status=jnp.where(
+                is_few, jnp.int32(Status.DEGENERATE), flag(status, unbounded, Status.NOT_CONVERGED)
+            )
+        )
+        if not has_candidates:
+            return found, start.chart
+        best = jnp.argmin(jnp.where(has_values(found.status), found.cost, jnp.inf), 0, keepdims=True)
+        return jax.tree.map(lambda x: jnp.take_along_axis(x, expand(best, x), 0)[0], (found, start.chart))
+
+    def _vary(
+        self, solved: _Solved, points: Array, weights: Array | None, given: Any, method: str
+    ) -> _Solved:
+        axes, _, lifted, chart, found = solved
+        cloud = Cloud(Table(points, weights), axes, lifted)
+        moving = cloud._replace(axes=vary_axes(axes, cloud.table))
+        if method == "geometric":  # The answer does not depend on the frame or the chart, so they stay fixed.
+            found = vary(found, self._objective(cloud, chart, found.status))
+        else:
+            lifted = vary_axes(lifted._replace(status=axes.status), self._lifted(moving))
+            start = self.start(moving._replace(lifted=lifted))
+            params, chart = jax.tree.map(known, (found.params, chart), start[:2])
+            axes = moving.axes
+            found = vary_at(found._replace(params=params), self._objective(moving, chart, found.status))
+        return _Solved(axes, moving.axes, lifted, chart, found)
+
+    def _fit(self, solved: _Solved, *_: Any, **__: Any) -> Curved:
+        def one(axes: Axes, moving: Axes, chart: Any, found: Minimum) -> Curved:
+            jacobian, fields = jax.jacfwd(self.describe, has_aux=True)(found.params, chart, axes, moving.mean)
+            return self.result(
+                **fields, **iterated_fields(found, moving.weight, axes.rows, axes.unit, jacobian)
+            )
+
+        return per_fit(one, solved.found.status.ndim, solved.axes, solved.moving, solved.chart, solved.found)
+
+    def _lifted(self, cloud: Cloud) -> Table:
+        return cloud.table.map(lambda axes, point: self.lift(axes, axes.offset(point)), cloud.axes)
+
+    def _objective(self, cloud: Cloud, chart: Any, status: Array) -> Objective:
+        def error(params: Array, shared: tuple, point: Array) -> tuple[Array, Array]:
+            chart, origin, inverse = shared
+            return self.distance(params, chart, point * inverse - origin), jnp.zeros(())
+
+        inverse = 1 / cloud.axes.unit
+        shared = chart, cloud.axes.mean * inverse[..., None], inverse
+        return Objective(cloud.table.data, cloud.table.weights, shared, cloud.axes.weight, status, error)
+
+
+def as_start(start: Any, result: type[Curved], dimension: int, method: str = "geometric") -> Any:
+    """An earlier result from which to descend."""
+    if start is None:
+        return None
+    if not isinstance(start, result):
+        raise TypeError(
+            f"start is {type(start).__name__}, but must be a {result.__name__} from an earlier fit"
+        )
+    if start._dimension() != dimension or method != "geometric":
+        raise ValueError(
+            f"start must be a shape in {dimension} dimensions, and only the geometric method takes one"
+        )
+    return start
+
+
+def plane_normal(axes: Axes, lifted: Axes) -> tuple[Array, Array]:
+    """The normal of the lifted points, and `DEGENERATE` if the rounding of the points could turn it."""
+    blur = lifted.blur + 4 * lax.stop_gradient(axes.blur.min()) / lifted.unit
+    frame, _, status = lifted._replace(blur=blur).split(len(lifted.mean) - 1)
+    return frame[-1], flag(axes.status, status > Status.OK.value, Status.DEGENERATE)
+
+
+def spread(axes: Axes) -> Array:
+    """The covariance of the offsets, in the points' own coordinates."""
+    return axes.frame.T @ axes.covariance @ axes.frame

@@ -1,0 +1,159 @@
+"""Cylinders: circles, seen along the right direction."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._geometry import rounds
+from jaxfit._geometry.curved import Cloud, Curved, Family, Start, as_start, spread
+from jaxfit._geometry.rounds import FLATTEST, Round, size_of
+from jaxfit._interface.inputs import as_points, as_weights
+from jaxfit._interface.status import Status, flag, has_values
+from jaxfit._moments.axes import Axes, positive
+from jaxfit._moments.gram import Sums, weighted_sums
+from jaxfit._numerics.derivatives import divide, norm
+from jaxfit._numerics.eigen import complement, eigh, symmetric
+from jaxfit._numerics.loops import per_fit
+
+_DIRECTIONS, _CANDIDATES = 125, 4
+_PAIRS = [(i, j) for i in range(3) for j in range(i, 3)]
+
+
+class CylinderFit(Curved):
+    """A cylinder without ends. `covariance()` is of `point`, `axis`, then the radius."""
+
+    point: Array
+    """The point `(..., 3)` of the axis that is nearest to the centroid of the points."""
+    axis: Array
+    """A unit vector `(..., 3)`."""
+    radius: Array
+
+    _exact = ("point", "axis", "radius")
+
+    def _dimension(self) -> int:
+        return 3
+
+    def _outward(self, point: Array) -> Array:
+        return point - self.point - (point - self.point) @ self.axis * self.axis
+
+    def _residual(self, point: Array) -> Array:
+        return norm(self._outward(point)) - self.radius
+
+    def _project(self, point: Array) -> Array:
+        outward = self._outward(point)
+        return point - outward + self.radius * divide(outward, norm(outward), _frame(self.axis)[0])
+
+
+class _Chart(NamedTuple):
+    """Two parameters tilt the frame, whose last row is the axis. Three more are those of the circle."""
+
+    frame: Array
+    circle: Round
+
+
+def _tilted(tilt: Array, z: Array) -> Array:
+    """`z` in a frame that is turned by twice the arctangent of `tilt`, and so needs no square root."""
+    mirror = jnp.append(tilt, 1)
+    return z - mirror * ((mirror @ z) * (2 / (mirror @ mirror)))
+
+
+def _frame(axis: Array) -> Array:
+    """Orthonormal rows, of which the last is along the axis."""
+    return jnp.vstack([complement(axis), axis])
+
+
+def _directions(count: int) -> np.ndarray:
+    """The coordinate axes, and a spiral that covers a hemisphere evenly."""
+    height, turn = (np.arange(count) + 0.5) / count, np.arange(count) * np.pi * (3 - 5**0.5)
+    width = np.sqrt(1 - height**2)
+    return np.vstack([np.eye(3), np.stack([width * np.cos(turn), width * np.sin(turn), height], -1)])
+
+
+def _seen_along(direction: Array, axes: Axes, covariance: Array) -> tuple[Array, _Chart]:
+    """The error and the chart of Taubin's circle, from the covariance of the monomials in the principal frame."""
+    frame = _frame(direction)
+    across = np.eye(3) - jnp.outer(direction, direction)
+    size = size_of(axes.variances @ (1 - direction**2))
+    square = jnp.array([across[i, j] * (1 + (i != j)) for i, j in _PAIRS]) * (0.5 / size)
+    lift = jnp.block([[square, np.zeros(3)], [np.zeros((2, 6)), frame[:2]]])
+    variances, normals = eigh(lift @ symmetric(covariance) @ lift.T)
+    return jnp.abs(variances[2]), _Chart(frame @ axes.frame, Round(normals[2], size))
+
+
+class _Cylinders(Family):
+    result = CylinderFit
+
+    def start(self, cloud: Cloud) -> Start:
+        """The best of many directions, and the best that are well apart from it. None reads the points again."""
+
+        def monomials(axes: Axes, point: Array) -> Array:
+            z = axes.frame @ axes.offset(point)
+            return jnp.append(jnp.array([z[i] * z[j] for i, j in _PAIRS]), z)
+
+        rank, directions = cloud.table.rank, _directions(_DIRECTIONS)
+        sums = weighted_sums(cloud.table.map(monomials, cloud.axes).weighed_against(cloud.axes.weight))
+        fixed = jax.tree.map(
+            lambda x: x[None], (cloud.axes, per_fit(Sums.mean_and_covariance, rank, sums)[1])
+        )
+        errors = per_fit(
+            lambda *xs: _seen_along(*xs)[0], rank + 1, directions.reshape(-1, *[1] * rank, 3), *fixed
+        )
+        near, chosen = jnp.asarray(np.abs(directions @ directions.T) > 0.94), []
+        for _ in range(_CANDIDATES):
+            chosen.append(jnp.argmin(errors, 0))
+            errors = jnp.where(jnp.moveaxis(near[chosen[-1]], -1, 0), jnp.inf, errors)
+        errors, charts = per_fit(_seen_along, rank + 1, jnp.asarray(directions)[jnp.array(chosen)], *fixed)
+        is_hopeless = (errors > 100 * errors[:1] + 1e-12) & has_values(cloud.axes.status)
+        status = flag(cloud.axes.status, is_hopeless, Status.EMPTY)
+        return Start(jnp.zeros((*status.shape, 5)), charts, status)
+
+    def from_result(self, axes: Axes, fit: CylinderFit) -> Start:
+        frame = _frame(fit.axis)
+        size = size_of((frame[:2] @ spread(axes) * frame[:2]).sum())
+        params, circle = rounds.through(frame[:2] @ axes.offset(fit.point), fit.radius / axes.unit, size)
+        return Start(jnp.append(np.zeros(2), params), _Chart(frame, circle), axes.status)
+
+    def distance(self, params: Array, chart: _Chart, point: Array) -> Array:
+        return chart.circle.distance(params[2:], _tilted(params[:2], chart.frame @ point)[:2])
+
+    def describe(
+        self, params: Array, chart: _Chart, axes: Axes, centroid: Array
+    ) -> tuple[Array, dict[str, Any]]:
+        center, radius = chart.circle.center_and_radius(params[2:])
+        point, axis = (_tilted(params[:2], z) @ chart.frame for z in (jnp.append(center, 0), np.eye(3)[2]))
+        axis, radius = positive(axis, jnp.asarray(1e-9)), radius * axes.unit
+        point = axes.mean + point * axes.unit + (centroid - axes.mean) @ axis * axis
+        return jnp.hstack([point, axis, radius]), {"point": point, "axis": axis, "radius": radius}
+
+    def is_unbounded(self, params: Array, chart: _Chart, axes: Axes) -> Array:
+        return chart.circle.curvature(params[2:]) < jnp.maximum(axes.blur[-1], FLATTEST)
+
+
+_fit_cylinder = _Cylinders().kernel()
+
+
+def fit_cylinder(
+    points: ArrayLike, weights: ArrayLike | None = None, *, start: CylinderFit | None = None
+) -> CylinderFit:
+    """Fit the cylinder that minimises the weighted mean squared orthogonal distance to points.
+
+    The search descends from the four most promising of 128 directions, and keeps the best minimum.
+
+    Args:
+        points: `(..., n, 3)`.
+        weights: `(..., n)` factors of the squared distances, or a boolean mask.
+        start: an earlier result, to descend from that alone.
+
+    >>> turn = np.arange(20.0)
+    >>> fit = jaxfit.fit_cylinder(np.stack([2 * np.cos(turn), 2 * np.sin(turn), turn / 4], -1))
+    >>> print(f"{fit.axis[2]:.3f} {fit.radius:.3f}")
+    1.000 2.000
+    """
+    points = as_points(points, 3)
+    return _fit_cylinder(
+        points, as_weights(weights, points.shape[-2]), as_start(start, CylinderFit, 3), method="geometric"
+    )

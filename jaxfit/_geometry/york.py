@@ -1,0 +1,236 @@
+"""The line through points with errors of their own in both coordinates.
+
+A point with covariance `S` lies `e = n . z - r` from the line, and `e` has variance `n . S n`. York's line
+minimises the sum of `e**2 / (n . S n)`, which has no preferred axis and does not depend on the length of `n`.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxfit._geometry.line import LineFit, placement
+from jaxfit._interface.inputs import as_array, as_points, as_weights
+from jaxfit._iterative.derivative import vary
+from jaxfit._iterative.marquardt import Minimum, Settings, minimise
+from jaxfit._iterative.objective import Objective
+from jaxfit._kernel import POINTS, WEIGHTS, Argument, staged
+from jaxfit._moments.axes import positive
+from jaxfit._moments.centre import Centred, Summed, summed
+from jaxfit._moments.table import Table
+from jaxfit._numerics.derivatives import divide, inverse_sqrt, norm, sqrt
+from jaxfit._numerics.double import EPS, power_of_two
+from jaxfit._numerics.eigen import diagonal
+from jaxfit._numerics.loops import per_fit
+
+_ANGLES = np.arange(16) * np.pi / 16
+_TRIALS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], -1).round(12)
+
+
+class YorkFit(LineFit):
+    """A `LineFit` whose uncertainty comes from `sigma`. Its `centroid` is where the line is known best."""
+
+    mswd: Array
+    """The mean square weighted deviation: chi-squared for each degree of freedom, near one if `sigma` is right."""
+    steps: Array
+    """How many steps were tried."""
+
+    def _knows_noise(self) -> bool:
+        return True
+
+
+class _Chart(NamedTuple):
+    """The lines `(normal + params[0] turn) . z = offset + params[1]`, for `z = (point - mean) / units`."""
+
+    mean: Array
+    units: Array
+    normal: Array
+    turn: Array
+    offset: Array
+    noise: Array
+    """The unit of `sigma / units`."""
+
+    def line(self, params: Array) -> tuple[Array, Array]:
+        return self.normal + params[0] * self.turn, self.offset + params[1]
+
+    def point(self, row: tuple) -> tuple[Array, Array]:
+        """`z`, and its covariance."""
+        point, sigma, rho = row
+        x, y = sigma * jnp.ones(2) * (1 / (self.units * self.noise))
+        return (point - self.mean) * (1 / self.units), jnp.array([[x * x, rho * x * y], [rho * x * y, y * y]])
+
+
+def _variance(normal: Array, covariance: Array) -> Array:
+    """Across a line. It is never quite zero, even along an error that has only one direction."""
+    return (
+        normal @ covariance @ normal
+        + 4 * EPS * (normal**2 @ diagonal(covariance))
+        + EPS**2 * diagonal(covariance).sum() * (normal @ normal)
+    )
+
+
+def _error(params: Array, chart: _Chart, row: tuple) -> tuple[Array, Array]:
+    z, covariance = chart.point(row)
+    error = (
+        (chart.normal @ z - chart.offset) + params[0] * (chart.turn @ z) - params[1]
+    )  # What cancels is fixed.
+    return error * inverse_sqrt(_variance(chart.line(params)[0], covariance)), jnp.zeros(())
+
+
+def _checked(_: None, row: tuple) -> Array:
+    point, sigma, rho = (x.astype(float) for x in row)
+    is_valid = (sigma >= 0).all() & (sigma > 0).any() & (sigma < jnp.inf).all() & (jnp.abs(rho) <= 1)
+    return jnp.where(is_valid, point, jnp.nan)
+
+
+def _whitened(found: Summed) -> tuple[Centred, _Chart]:
+    """A chart in which the points are round. Its normal is that of the regression of y on x."""
+    moments = found.centred()
+    sizes = power_of_two(sqrt(diagonal(moments.covariance)))
+    (xx, xy), (_, yy) = moments.covariance / jnp.outer(sizes, sizes) + 1e-14 * np.eye(2)
+    normal = jnp.array([-xy / xx, 1]) * inverse_sqrt(jnp.maximum(yy - xy * xy / xx, 1e-14))
+    turn, one = jnp.array([inverse_sqrt(xx), 0]), jnp.ones(())
+    return moments, _Chart(moments.mean, sizes * moments.scale, normal, turn, 0 * one, one)
+
+
+def _solve(points: Array, weights: Array | None, sigma: Array, rho: Array) -> tuple[Centred, _Chart, Minimum]:
+    rows = points, sigma, rho
+    table = Table(rows, weights, row=_checked)
+    moments, chart = per_fit(_whitened, table.rank, summed(table))
+    objective = Objective(rows, weights, None, moments.weight, moments.status, _error)
+    chart = chart._replace(noise=power_of_two(objective.mean(lambda c, row: (row[1] / c.units).sum(), chart)))
+
+    def trials(chart: _Chart, row: tuple) -> Array:
+        (z, covariance), normals = chart.point(row), _TRIALS @ jnp.array([chart.normal, chart.turn])
+        weight = 1 / jax.vmap(_variance, (0, None))(normals, covariance)
+        return jnp.array([weight, weight * (normals @ z), weight * (normals @ z) ** 2])
+
+    def best(chart: _Chart, sums: Array) -> _Chart:
+        offsets = divide(sums[1], sums[0])
+        costs = sums[2] - offsets * sums[1] + 64 * EPS * sums[2]
+        least, (cos, sin, offset) = jnp.inf, (1, 0, 0)
+        for cost, *trial in zip(costs, *_TRIALS.T, offsets):
+            least, cos, sin, offset = jnp.where(
+                cost < least, jnp.array([cost, *trial]), jnp.array([least, cos, sin, offset])
+            )
+        normal, turn = cos * chart.normal + sin * chart.turn, cos * chart.turn - sin * chart.normal
+        return chart._replace(normal=normal, turn=turn, offset=offset)
+
+    # Where errors differ, the cost can have several minima. Descend from the best of a fan of lines.
+    chart = per_fit(best, table.rank, chart, objective.mean(trials, chart))
+    settings = Settings(1000, points.dtype == np.float64, damping=1e-6, reach=1.0)
+    found = minimise(
+        dataclasses.replace(objective, shared=chart), jnp.zeros((1,) * table.rank + (2,)), settings
+    )
+    return moments, chart, found
+
+
+def _vary(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array) -> tuple:
+    moments, chart, found = solved
+    return (
+        moments,
+        chart,
+        vary(found, Objective((points, sigma, rho), weights, chart, moments.weight, found.status, _error)),
+    )
+
+
+def _fit_york(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array) -> YorkFit:
+    def adjusted(fixed: tuple, row: tuple) -> Array:
+        """Each point, slid onto the line along its error. These, weighted by `1 / variance`, are its levers."""
+        params, chart = fixed
+        (normal, offset), (z, covariance) = chart.line(params), chart.point(row)
+        error, weight = normal @ z - offset, 1 / _variance(normal, covariance)
+        place = (
+            (z - error * weight * covariance @ normal)
+            @ jnp.array([normal[1], -normal[0]])
+            / (normal @ normal)
+        )
+        return jnp.array([weight, weight * place, weight * place**2, error**2])
+
+    def one(count: Array, chart: _Chart, found: Minimum, weight: Array, means: Array) -> YorkFit:
+        normal, offset = chart.line(found.params)
+        along, place = jnp.array([normal[1], -normal[0]]), divide(means[1], means[0])
+        centroid = chart.mean + (offset * normal / (normal @ normal) + place * along) * chart.units
+        stretch, unit = norm(along * chart.units), chart.units.max()
+        direction = positive(along * chart.units / stretch, jnp.asarray(4 * EPS))
+        # In data units, a point's distance from the line is its error times this.
+        length = chart.units[0] / stretch * chart.units[1]
+        squares, information = found.cost / chart.noise**2, means[0] / chart.noise**2
+        return YorkFit(
+            status=found.status,
+            steps=found.steps,
+            centroid=centroid,
+            mse=means[3] * length * length,
+            mswd=jnp.where(count > 2, divide(weight * squares, count - 2), jnp.nan),
+            _tilt=divide((unit / stretch) ** 2, divide(means[2], means[0]) - place**2),
+            _summary=jnp.array(
+                [
+                    weight * information / length / length,
+                    count - 2,
+                    unit,
+                    divide(squares, information) * (length / unit) ** 2,
+                ]
+            ),
+            **placement(centroid, direction),
+        )
+
+    moments, chart, found = solved
+    objective = Objective((points, sigma, rho), weights, None, moments.weight, found.status, _error).varied(
+        found.status
+    )
+    return per_fit(
+        one,
+        objective.rank,
+        moments.rows,
+        chart,
+        found,
+        objective.weight,
+        objective.mean(adjusted, (found.params, chart)),
+    )
+
+
+_kernel = staged(
+    _solve, _vary, _fit_york, POINTS, WEIGHTS, Argument("sigma", 2, False), Argument("correlation", 1, False)
+)
+
+
+def fit_york(
+    points: ArrayLike, weights: ArrayLike | None = None, *, sigma: ArrayLike, correlation: ArrayLike = 0.0
+) -> YorkFit:
+    """Fit the most likely line through points that have Gaussian errors in both coordinates.
+
+    A constant `sigma` gives Deming regression. A zero in x gives the regression of y on x, and likewise in y.
+    A point with no error at all would have infinite weight, and is `INVALID`.
+
+    Args:
+        points: `(..., n, 2)`.
+        weights: `(..., n)` further factors of the squared errors, or a boolean mask.
+        sigma: the standard deviations of x and y: `(..., n, 2)`, or any shape that broadcasts to it.
+        correlation: of those errors, from -1 to 1: `(..., n)`, or any shape that broadcasts to it.
+
+    >>> fit = jaxfit.fit_york([[0, 0], [1, 1], [2, 1], [3, 3]], sigma=[0, 0.5])
+    >>> print(f"{fit.slope:.3f} {fit.mswd:.3f}")
+    0.900 1.400
+    """
+    points = as_points(points, 2)
+    sigma = _as_errors("sigma", sigma, points.shape[-2:])
+    return _kernel(
+        points,
+        as_weights(weights, points.shape[-2]),
+        sigma,
+        _as_errors("correlation", correlation, points.shape[-2:-1]),
+    )
+
+
+def _as_errors(name: str, value: Any, core: tuple[int, ...]) -> Array:
+    x = as_array(name, value)
+    x = x[(None,) * (len(core) - x.ndim)]
+    if any(n not in (1, full) for n, full in zip(x.shape[-len(core) :], core)):
+        raise ValueError(
+            f"{name} has shape {np.shape(value)}, but must broadcast to (..., {', '.join(map(str, core))})"
+        )
+    return x

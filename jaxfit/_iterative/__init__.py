@@ -1,0 +1,1 @@
+"""One objective, one loop and one derivative for every iterative fit."""

@@ -1,0 +1,245 @@
+"""The Levenberg-Marquardt method, with a damping and an end of its own for each fit.
+
+Each step is one pass over the rows, at a trial point. A trial that gains too little gets a second chance:
+one more Gauss-Newton step on the same damped problem. That brings it back to the floor of a curved valley,
+as geodesic acceleration does, and costs the easy fits nothing.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit._interface.status import Status, flag, has_values
+from jaxfit._iterative.objective import Linearised, Objective
+from jaxfit._numerics.batches import batch_shape
+from jaxfit._numerics.derivatives import divide, is_finite
+from jaxfit._numerics.double import EPS
+from jaxfit._numerics.eigen import diagonal, symmetric
+from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.queues import iterate
+from jaxfit._numerics.triangular import cholesky, over_triangle
+
+Bounds = tuple[Array, Array] | None
+
+_SHIFT = 2.0**-44  # Of the diagonal of a normal matrix, to outweigh its rounding.
+
+
+class Settings(NamedTuple):
+    steps: int
+    is_wide: bool
+    """Whether the answer is wanted to float64's precision."""
+    damping: float = 1e-3
+    """At the start."""
+    reach: float = 0.0
+    """The size that a parameter has in effect when its value is zero."""
+    whitens: bool = False
+    """Whether to sum in a basis that made the last Jacobian orthonormal. Like Cholesky QR, that keeps the
+    condition number from being squared. It cannot go with bounds."""
+
+    @property
+    def floor(self) -> float:
+        """The least damping. A direction in which it matters is not determined."""
+        return 1e-24 if self.whitens else _SHIFT
+
+
+class Minimum(NamedTuple):
+    params: Array
+    cost: Array
+    root: Array
+    """`P`, with `P Pt` the inverse of the normal matrix. A parameter that a bound holds has a row of zeros."""
+    free: Array
+    """One for each parameter that no bound holds."""
+    steps: Array
+    status: Array
+
+
+class _Point(NamedTuple):
+    params: Array
+    cost: Array
+    gradient: Array
+    normal: Array
+    squares: Array
+    size: Array
+    basis: Array | None
+
+    def free(self, bounds: Bounds) -> Array:
+        if bounds is None:
+            return jnp.ones(len(self.params))
+        held = (self.params <= bounds[0]) & (self.gradient >= 0) | (self.params >= bounds[1]) & (
+            self.gradient <= 0
+        )
+        return jnp.where(held, 0.0, 1.0)
+
+    def triangle(self, damping: Array, free: Array) -> Array:
+        """Cholesky's factor of the normal matrix of the free parameters, with `damping` on its own diagonal."""
+        eye, damping = np.eye(len(free)), damping + (self.squares == 0) + (1 - free)
+        if self.basis is None:
+            return cholesky(symmetric(self.normal) * jnp.outer(free, free) + damping * eye)
+        basis = jnp.triu(self.basis)
+        return cholesky(symmetric(self.normal * (1 + _SHIFT * eye) + (basis.T * damping) @ basis))
+
+    def root(self, floor: float, free: Array) -> Array:
+        basis = np.eye(len(free)) if self.basis is None else jnp.triu(self.basis)
+        return over_triangle(basis * free, self.triangle(floor * self.squares, free))
+
+    def newton(self, floor: float, free: Array) -> Array:
+        """The Gauss-Newton step, in the basis of the root. Its square is the gain that it promises."""
+        return -over_triangle(self.gradient * free, self.triangle(floor * self.squares, free))
+
+
+class _Search(NamedTuple):
+    best: _Point
+    promise: Array
+    """The gain of the undamped step from the best point."""
+    trial: Array
+    basis: Array | None
+    """For the sums at the trial point."""
+    stride: Array
+    """The step to the trial point, to first order."""
+    gain: Array
+    """That is expected of the trial."""
+    metric: Array
+    """The squared scale of each parameter: that of its column, or of what the column lately was."""
+    damping: Array
+    growth: Array
+    is_second: Array
+    steps: Array
+    status: Array
+    is_busy: Array
+
+
+def minimise(objective: Objective, start: Array, settings: Settings, bounds: Bounds = None) -> Minimum:
+    """Descend from `start`, for each fit that has values. Not differentiable."""
+
+    def step(search: _Search, data: tuple) -> _Search:
+        objective, *fixed = data
+        sums = objective.linearised(search.trial, search.basis)
+        return per_fit(lambda *xs: _advanced(*xs, settings), objective.rank, search, sums, *fixed)
+
+    data = objective, start, bounds
+    batch, order = batch_shape(data, objective.rank), start.shape[-1]
+    zero, one, zeros = jnp.zeros(batch), jnp.ones(batch), jnp.zeros((*batch, order))
+    eye = zeros[..., None] + np.eye(order)
+    start, basis = zeros + _clipped(start, bounds), eye if settings.whitens else None
+    status = jnp.broadcast_to(objective.status, batch)
+    search = _Search(
+        best=_Point(start, one * jnp.inf, zeros, eye, zeros, zero, basis),
+        promise=one * jnp.inf,
+        trial=start,
+        basis=basis,
+        stride=zeros,
+        gain=zero,
+        metric=zeros,
+        damping=one * settings.damping,
+        growth=4 * one,
+        is_second=zero > 0,
+        steps=jnp.full(batch, -1, jnp.int32),
+        status=flag(status, True, Status.NOT_CONVERGED),
+        is_busy=has_values(status),
+    )
+    search = iterate(step, lambda search: search.is_busy, search, data, objective.length)
+    return per_fit(lambda *xs: _finished(*xs, settings), objective.rank, search, bounds)
+
+
+def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, settings: Settings) -> _Search:
+    """Judge the trial point, and propose the next."""
+    trial, best, is_first = _Point(old.trial, *sums, old.basis), old.best, old.steps < 0
+    newton = trial.newton(settings.floor, trial.free(bounds))
+    promise = newton @ newton
+    # Where a column all but vanishes, its parameter has run onto a plateau that it could never leave.
+    is_sane = (
+        is_finite(trial.cost + promise + trial.squares.sum()) & (trial.squares >= 1e-3 * best.squares).all()
+    )
+
+    # Close to the minimum, rounding hides the change in the cost, but not that in the promise.
+    blur = 16 * EPS * (best.cost + jnp.sqrt(best.cost * _size(best, settings)))
+    is_close = ~is_first & (old.promise <= 1e-11 * best.cost + 64 * blur)
+    fall = best.cost - trial.cost + blur
+    is_good = is_first | jnp.where(is_close, (promise < old.promise) & (fall >= 0), fall > old.gain / 4)
+    is_taken = is_sane & (is_good | old.is_second & (fall > 1e-4 * old.gain)) & (old.gain >= 0)
+    is_second = is_sane & ~is_taken & ~old.is_second & ~is_close & (old.gain > 0)
+    change = jnp.where(is_taken, jnp.where(is_good, 0.2, 2), old.growth)
+    damping = jnp.maximum(old.damping * jnp.where(is_first | is_second, 1, change), settings.floor)
+    metric = jnp.where(is_taken, jnp.maximum(old.metric / 2, trial.squares), old.metric)
+    best = _either(is_taken, trial, best)
+    following, gain = _proposal(
+        _either(is_second, trial, best), jnp.where(is_second, old.stride, 0), damping * metric, bounds
+    )
+
+    # A slow fit that has moved a parameter by decades, such as the factor of an exponential, goes on by ratios.
+    source = jnp.where(is_second, trial.params, best.params)
+    stride = following - source
+    ratio, drift = divide(stride, source), jnp.abs(divide(source, start, 1.0))
+    by_ratio = (old.steps > 30) & ((drift < 1e-4) | (drift > 1e4)) & (jnp.abs(ratio) < 5) & (source != 0)
+    following = jnp.where(
+        by_ratio & (settings.reach == 0), _clipped(source * jnp.exp(ratio), bounds), following
+    )
+
+    # One last step is taken unchecked. It shrinks the error about as much as the one before.
+    left = promise * jnp.clip(divide(promise, jnp.where(is_first, 0, old.promise), 1.0), 1e-3, 1)
+    tolerance = (1e-13 if settings.is_wide else 6e-8) ** 2 * best.cost
+    is_found = is_taken & ((left <= tolerance) | (promise <= (4 * EPS) ** 2 * _size(best, settings)))
+    is_found |= is_close & ~is_taken & (old.gain <= old.promise / 64)
+    is_found &= old.steps >= (1 if settings.whitens else -1)  # The basis needs passes to settle.
+    status = flag(jnp.where(is_found, 0, old.status), is_first & ~is_sane, Status.INVALID)
+    new = _Search(
+        best=best,
+        promise=jnp.where(is_taken, promise, old.promise),
+        trial=following,
+        basis=None
+        if old.basis is None
+        else jnp.where(is_taken, trial.root(settings.floor, trial.free(None)), old.basis),
+        stride=stride,
+        gain=jnp.where(is_second, old.gain, gain),
+        metric=metric,
+        damping=damping,
+        growth=jnp.where(is_taken, 4, old.growth * jnp.where(is_second, 1, 2)),
+        is_second=is_second,
+        steps=old.steps + 1,
+        status=status,
+        is_busy=(status == Status.NOT_CONVERGED.value) & (old.steps + 1 < settings.steps) & (damping < 1e30),
+    )
+    new = _either(old.is_busy, new, old)
+    return new._replace(best=new.best._replace(normal=symmetric(new.best.normal)))
+
+
+def _proposal(point: _Point, stride: Array, damping: Array, bounds: Bounds) -> tuple[Array, Array]:
+    """A step `d` on `cost + damping . (stride + d)**2`: where it ends, and what it should gain."""
+    free, pull = point.free(bounds), damping * stride
+    basis = np.eye(len(free)) if point.basis is None else jnp.triu(point.basis)
+    triangle = point.triangle(damping, free)
+    halfway = over_triangle((point.gradient + pull @ basis) * free, triangle)
+    step = -over_triangle(halfway[::-1], triangle.T[::-1, ::-1])[::-1]
+    end = _clipped(point.params + basis @ step, bounds)
+    step = step if bounds is None else end - point.params
+    return end, -step @ (2 * point.gradient + symmetric(point.normal) @ step)
+
+
+def _finished(search: _Search, bounds: Bounds, settings: Settings) -> Minimum:
+    best, alive = search.best, has_values(search.status)
+    free = best.free(bounds)
+    root, newton = best.root(settings.floor, free), best.newton(settings.floor, free)
+    inflation = (best.squares * diagonal(root @ root.T)).sum()
+    is_loose = (inflation * settings.floor > 0.1) | ((best.squares == 0) & (free > 0)).any()
+    status = flag(search.status, is_loose, Status.DEGENERATE)
+    newton = jnp.where((status == Status.OK.value) & (settings.steps > 0), newton, 0)
+    params, cost = _clipped(best.params + root @ newton, bounds), jnp.maximum(best.cost - newton @ newton, 0)
+    # Derivatives leave out what is not determined.
+    found = params, cost, jnp.where(is_loose, best.root(1e-6, free), root), free, search.steps
+    return Minimum(*(jnp.where(alive, x, 0) for x in found), status)
+
+
+def _size(point: _Point, settings: Settings) -> Array:
+    """The squared size of the terms that cancel in an error."""
+    return point.size + point.squares @ (jnp.abs(point.params) + settings.reach) ** 2
+
+
+def _clipped(params: Array, bounds: Bounds) -> Array:
+    return params if bounds is None else jnp.minimum(jnp.maximum(params, bounds[0]), bounds[1])
+
+
+def _either(condition: Array, a: Any, b: Any) -> Any:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

@@ -1,0 +1,135 @@
+"""A user's model: traced, checked, and taken apart into rows where it treats each row alone."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Literal
+
+from jaxfit._numerics.closures import Traced, programs, trace
+from jaxfit._numerics.rules import Function
+from jaxfit._numerics.unroll import ELEMENTWISE
+
+_KEEP_ROWS = ELEMENTWISE | {"add_any", "broadcast_in_dim", "concatenate", "copy", "dot_general", "reduce_max"}
+_KEEP_ROWS |= {"reduce_min", "reduce_sum", "slice", "split", "squeeze", "stack", "stop_gradient", "transpose"}
+
+
+class _Call(NamedTuple):
+    """How to call the model."""
+
+    function: Function
+    names: tuple[str, ...] | None
+    takes_tuple: bool
+
+    def __call__(self, params: Array, *x: Array) -> Array:
+        named = params if self.names is None else dict(zip(self.names, params))
+        return jnp.asarray(self.function(named, x if self.takes_tuple else x[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """`model(params, x)` in float64, for one row if `by_row`, and otherwise for `length` rows."""
+
+    traced: Traced
+    names: tuple[str, ...] | None
+    predictors: int
+    length: int | None
+
+    @property
+    def by_row(self) -> bool:
+        return self.length is None
+
+    @property
+    def has_powers(self) -> bool:
+        return any(
+            eqn.primitive.name in ("pow", "sqrt", "cbrt")
+            for p in programs(self.traced.jaxpr)
+            for eqn in p.eqns
+        )
+
+    def __call__(self, captured: list[Array], params: Array, x: tuple[Array, ...]) -> Array:
+        if self.by_row:
+            return self.traced(captured, params, *(v[None] for v in x))[0].astype(float)
+        return self.traced(captured, params, *x).astype(float)
+
+    def for_length(self, length: int) -> "Model":
+        """This model for so many rows."""
+        if self.length in (None, length):
+            return self
+        traced = _resized(self.traced, length)
+        if traced.captures != self.traced.captures or traced.jaxpr.outvars[0].aval.shape != (length,):
+            raise ValueError(
+                f"x has {length} rows, but the model is written for the {self.length} of its fit"
+            )
+        return dataclasses.replace(self, traced=traced, length=length)
+
+
+def as_model(function: Function, names: Any, order: int, x: Any, length: int) -> tuple[Model, list[Any]]:
+    """The model, and the arrays that it closes over."""
+    if not callable(function):
+        raise TypeError(f"model is {type(function).__name__}, but must be a function model(params, x)")
+    count = len(x) if isinstance(x, tuple) else 1
+    traced, captured = trace(
+        _Call.__call__, _Call(function, names, isinstance(x, tuple)), (order,), *[(length,)] * count
+    )
+    out = traced.jaxpr.outvars[0].aval
+    if out.shape != (length,) or jnp.issubdtype(out.dtype, jnp.complexfloating):
+        raise ValueError(
+            f"the model gives {out.str_short()} for {length} rows, but must give one real number for each row: "
+            "write it for one fit, with no batch axes"
+        )
+    row = _for_one_row(traced, length)
+    return Model(row or traced, names, count, None if row else length), captured
+
+
+def _resized(traced: Traced, length: int) -> Traced:
+    fn, call, params, *x = traced.recipe
+    return trace(fn, call, params, *[(length,)] * len(x))[0]
+
+
+@functools.lru_cache(256)
+def _for_one_row(traced: Traced, length: int) -> Traced | None:
+    """The model for a single row, if that gives what the whole gives. A convolution, say, does not."""
+    jaxpr = traced.jaxpr
+    if _follow_rows(jaxpr, [False] + [True] * (len(jaxpr.invars) - 1), length) != [True]:
+        return None
+    row = _resized(traced, 1)
+    alike = row.captures == traced.captures and list(_numbers(row.jaxpr)) == list(_numbers(jaxpr))
+    return row if alike and row.jaxpr.outvars[0].aval.shape == (1,) else None
+
+
+def _follow_rows(jaxpr: Any, has_rows: list[bool], length: int) -> list[bool] | None:
+    """Which outputs have an axis of rows, or `None` if a step may mix the rows or tell them apart."""
+    rows = {var for var, flag in zip(jaxpr.invars, has_rows) if flag}
+
+    def flags(variables: Any) -> list[bool]:
+        return [not isinstance(var, Literal) and var in rows for var in variables]
+
+    for eqn in jaxpr.eqns:
+        name, inputs = eqn.primitive.name, flags(eqn.invars)
+        before, after = ([var.aval.shape.count(length) for var in side] for side in (eqn.invars, eqn.outvars))
+        outputs: list[bool] | None
+        if name in ("jit", "custom_jvp_call"):
+            outputs = _follow_rows(
+                (eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]).jaxpr, inputs, length
+            )
+        elif any(inputs):
+            outputs = (
+                [True] * len(after) if name in _KEEP_ROWS and before == inputs and {*after} == {1} else None
+            )
+        else:
+            outputs = [name == "broadcast_in_dim" and before == [0] and after == [1]] * len(after)
+        if outputs is None:
+            return None
+        rows.update(var for var, flag in zip(eqn.outvars, outputs) if flag)
+    return flags(jaxpr.outvars)
+
+
+def _numbers(jaxpr: Any) -> Iterator[str]:
+    """The constants of a program, through which it could know the number of rows."""
+    for program in programs(jaxpr):
+        for eqn in program.eqns:
+            yield from (str(var.val) for var in eqn.invars if isinstance(var, Literal))

@@ -1,0 +1,291 @@
+"""Any model, by the Levenberg-Marquardt method."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxfit._interface.inputs import as_abscissas, as_array, as_choice, as_column, as_count, as_weights
+from jaxfit._interface.status import Status, flag
+from jaxfit._iterative.derivative import vary
+from jaxfit._iterative.fit import Iterated, iterated_fields
+from jaxfit._iterative.marquardt import Minimum, Settings, minimise
+from jaxfit._iterative.objective import Objective, gaussian, poisson
+from jaxfit._kernel import CAPTURED, Argument, Kernel, staged
+from jaxfit._moments.table import cleaned
+from jaxfit._numerics.derivatives import divide
+from jaxfit._numerics.double import power_of_two
+from jaxfit._numerics.loops import per_fit, sum_rows
+from jaxfit._regression.model import Model, as_model
+from jaxfit._result import static
+
+Predictors = ArrayLike | tuple[ArrayLike, ...]
+Params = ArrayLike | Mapping[str, ArrayLike]
+
+_NOISES = {"gaussian": gaussian, "poisson": poisson}
+
+
+class CurveFit(Iterated):
+    """A fitted model. `covariance()` is of `params`, or of a dict's values in the order of its sorted keys."""
+
+    params: Any
+    """An array `(..., p)` or a dict, as `start` was."""
+    rss: Array
+    """The weighted sum of squared residuals."""
+    deviance: Array
+    """What was minimised: `rss`, or for counts twice the log-likelihood ratio to a perfect fit."""
+    _captured: list[Array]
+    _model: Model = static()
+    _counts: bool = static()
+
+    _exact = ("params", "_captured")
+
+    def predict(self, x: Predictors) -> Array:
+        """The model at scalars or at `(..., k)`."""
+        columns = [as_array("x", v) for v in _as_tuple(x)]
+        out = self._on_rows(*(v if v.ndim else v[None] for v in columns), mode="predict")
+        return out if any(v.ndim for v in columns) else out[..., 0]
+
+    def residuals(self, x: Predictors, y: ArrayLike) -> Array:
+        """`y - predict(x)`."""
+        return self._on_rows(*jax.tree.leaves(_as_rows(x, y)), mode="residuals")
+
+    def distances(self, x: Predictors, y: ArrayLike) -> Array:
+        """The size of each residual."""
+        return self._on_rows(*jax.tree.leaves(_as_rows(x, y)), mode="distances")
+
+    def _on_rows(self, *columns: Array, mode: str) -> Array:
+        if (given := len(columns) - (mode != "predict")) != self._model.predictors:
+            raise ValueError(f"x holds {given} predictors, but the model takes {self._model.predictors}")
+        model = self._model.for_length(max(x.shape[-1] for x in columns))
+        about = Argument("the data", 1, rows=model.by_row)
+        return self._evaluate(CurveFit._at, *((about, x) for x in columns), model=model, mode=mode)
+
+    def _at(self, *columns: Array, model: Model, mode: str) -> Array:
+        columns, finite = jnp.broadcast_arrays(*columns), True
+        x = tuple(columns[: model.predictors])
+        if not model.by_row:
+            finite = jnp.isfinite(jnp.array(x)).all(0)
+            x = _patched(x, finite)
+        value = jnp.where(finite, model(self._captured, _as_vector(self.params), x), jnp.nan)
+        return (
+            value
+            if mode == "predict"
+            else columns[-1] - value
+            if mode == "residuals"
+            else jnp.abs(columns[-1] - value)
+        )
+
+    def _knows_noise(self) -> bool:
+        return self._counts
+
+
+def fit_curve(
+    model: Callable[[Any, Any], ArrayLike],
+    x: Predictors,
+    y: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    start: Params,
+    bounds: tuple[Params, Params] | None = None,
+    noise: str = "gaussian",
+    max_steps: int = 1000,
+) -> CurveFit:
+    """Fit `y = model(params, x)`: find the minimum of the weighted errors that lies downhill of `start`.
+
+    Args:
+        model: describes one fit with `jax.numpy`, and returns `(m,)`. It runs in float64, and may close over
+            traced values. Where it returns NaN, the search backs off.
+        x: `(..., m)`, or a tuple of such arrays.
+        y: `(..., m)`.
+        weights: `(..., m)` factors of the squared residuals, or a boolean mask.
+        start: `(..., p)`, or a dict of one scalar for each fit.
+        bounds: `(lower, upper)`, each a scalar or like `start`. A dict may leave parameters out. Equal
+            bounds fix a parameter.
+        noise: `"gaussian"` for least squares, or `"poisson"` for the maximum-likelihood fit to counts.
+        max_steps: how many steps a fit may try before it is `NOT_CONVERGED`.
+
+    >>> def decay(p, t):
+    ...     return p["size"] * jnp.exp(-t / p["life"])
+    >>> fit = jaxfit.fit_curve(decay, [0, 1, 2, 3], [8, 4, 2, 1], start={"size": 1, "life": 1})
+    >>> print(f"{fit.params['size']:.3f} {fit.params['life']:.3f} {fit.ok}")
+    8.000 1.443 True
+    """
+    columns, y = _as_rows(x, y)
+    names = tuple(sorted(start)) if isinstance(start, Mapping) else None
+    first: Any = (
+        {name: as_array(name, start[name]) for name in names}
+        if names
+        else as_array("start", start or [] if names == () else start)
+    )
+    if not names and not (first.ndim and first.shape[-1]):
+        raise ValueError(
+            f"start has shape {first.shape}, but must be (..., p) or a dict: write one parameter as [p]"
+        )
+    traced, captured = as_model(model, names, len(names) if names else first.shape[-1], x, y.shape[-1])
+    args = y, columns, as_weights(weights, y.shape[-1]), first, _as_bounds(bounds, first), captured
+    options = {
+        "noise": as_choice("noise", noise, _NOISES),
+        "steps": as_count("max_steps", max_steps, 0, 2**30),
+    }
+    return _kernel(traced.by_row, names is None)(*args, model=traced, **options)
+
+
+def _as_tuple(x: Predictors) -> tuple:
+    return x if isinstance(x, tuple) else (x,)
+
+
+def _as_rows(x: Predictors, y: ArrayLike) -> tuple[tuple[Array, ...], Array]:
+    if isinstance(x, tuple) and not (x and all(np.ndim(v) for v in x)):
+        raise ValueError(
+            "x is a tuple, so it must hold one array (..., m) for each predictor: pass numbers as a list"
+        )
+    length = as_abscissas(_as_tuple(x)[0]).shape[-1]
+    return tuple(as_column("x", v, length) for v in _as_tuple(x)), as_column("y", y, length)
+
+
+def _as_bounds(bounds: Any, start: Any) -> Any:
+    def side(bound: Any, default: float) -> Any:
+        if isinstance(start, dict):
+            given = bound if isinstance(bound, Mapping) else dict.fromkeys(start, bound)
+            if given.keys() - start.keys() or not (given is bound or np.ndim(bound) == 0):
+                raise ValueError(f"a bound must be a scalar, or a dict with some of the keys {list(start)}")
+            return {name: as_array("bounds", given.get(name, default)) for name in start}
+        bound = as_array("bounds", bound)
+        if bound.shape[-1:] not in ((), start.shape[-1:]):
+            raise ValueError(
+                f"a bound has shape {bound.shape}, but must be a scalar or (..., {start.shape[-1]})"
+            )
+        return bound if bound.ndim else bound[None]
+
+    if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+        raise ValueError("bounds must be a pair (lower, upper)")
+    return None if bounds is None else (side(bounds[0], -np.inf), side(bounds[1], np.inf))
+
+
+def _as_vector(params: Any) -> Array:
+    if not isinstance(params, dict):
+        return params.astype(float)
+    return jnp.stack(jnp.broadcast_arrays(*(x.astype(float) for x in jax.tree.leaves(params))), -1)
+
+
+def _patched(x: tuple[Array, ...], keep: Array) -> tuple[Array, ...]:
+    """Predictors in which a row that is kept stands in for those that are not."""
+    first = keep & (jnp.cumsum(keep) == 1)
+    return tuple(jnp.where(keep, v, lax.stop_gradient(jnp.where(first, v, 0).sum())) for v in x)
+
+
+class _Units(NamedTuple):
+    """Powers of two in which float64 targets and parameters are near one, so that their squares are safe."""
+
+    target: Array
+    params: Array
+
+
+def _pose(
+    y: Array,
+    x: tuple,
+    weights: Any,
+    start: Any,
+    bounds: Any,
+    captured: list,
+    model: Model,
+    noise: str,
+    **_: Any,
+) -> tuple:
+    """The objective, the start and the bounds in its units, and the number of rows."""
+
+    def counted(_: None, row: tuple, w: Array | None) -> tuple[Array, Array, Array]:
+        y = row[0] if noise == "gaussian" else jnp.where(row[0] < 0, jnp.nan, row[0])
+        row, w, count = cleaned(jnp.array([y, *row[1]], float), w)
+        return w, count, w * jnp.abs(row[0])
+
+    def predicted(params: Array, shared: tuple, row: tuple, *weights: Array | None) -> tuple[Array, Array]:
+        (captured, units), (y, x) = shared, jax.tree.map(lambda v: v.astype(float), row)
+        params, inverse = (params, 1) if units is None else (params * units.params, 1 / units.target)
+        if (
+            weights and weights[0] is not None
+        ):  # Rows without weight still reach the model, unless they harm it.
+            x = _patched(x, (weights[0] > 0) | jnp.isfinite(jnp.array(x)).all(0))
+            x = _patched(x, (weights[0] > 0) | jnp.isfinite(model(captured, params, x)))
+        return model(captured, params, x) * inverse, y * inverse
+
+    rank, start, bounds = y.ndim - 1, _as_vector(start), bounds and tuple(map(_as_vector, bounds))
+    weight, rows, size = sum_rows(counted, rank, None, (y, x), weights)
+    valid = (rows >= 0) & jnp.isfinite(start).all(-1) & (bounds is None or (bounds[0] <= bounds[1]).all(-1))
+    status, units = flag(flag(jnp.int32(0), rows == 0, Status.EMPTY), ~valid, Status.INVALID), None
+    if any(v.dtype == np.float64 for v in (y, *x)):
+        units = _Units(*map(power_of_two, lax.stop_gradient((divide(size, weight), start))))
+        start, bounds = jax.tree.map(lambda v: v / units.params, (start, bounds))
+    objective = Objective(
+        (y, x), weights, (captured, units), weight, status, predicted, _NOISES[noise], model.by_row
+    )
+    return objective, start, bounds, rows
+
+
+def _solve(*args: Any, steps: int, **options: Any) -> Minimum:
+    objective, start, bounds, _ = _pose(*args, **options)
+    is_wide = objective.shared[1] is not None
+    return minimise(objective, start, Settings(steps, is_wide, whitens=is_wide and bounds is None), bounds)
+
+
+def _vary(found: Minimum, *args: Any, **options: Any) -> Minimum:
+    objective, _, bounds, _ = _pose(*args, **options)
+    model = objective.model
+
+    def off_zero(params: Array, shared: Any, row: tuple, *weights: Any) -> tuple[Array, Array]:
+        """At `x = 0`, the derivatives of a power come out as NaN. Just beside it, they are right."""
+        y, x = row
+        beside = (
+            y,
+            tuple(v + jnp.where(v == 0, 2.0**-300, 0) for v in jax.tree.map(lambda v: v.astype(float), x)),
+        )
+        here, there = (lax.stop_gradient(model(params, shared, r, *weights)[0]) for r in (row, beside))
+        alike = jnp.abs(here - there) <= 1e-12 * (jnp.abs(here) + jnp.abs(y) + 2.0**-30)
+        return model(params, shared, jax.tree.map(functools.partial(jnp.where, alike), beside, row), *weights)
+
+    return vary(
+        found,
+        dataclasses.replace(objective, model=off_zero) if options["model"].has_powers else objective,
+        bounds,
+    )
+
+
+def _fit_curve(found: Minimum, *args: Any, model: Model, noise: str, steps: int) -> CurveFit:
+    objective, _, _, rows = _pose(*args, model=model, noise=noise)
+    (captured, units), squares = objective.shared, found.cost
+    if noise == "poisson":
+        squares = dataclasses.replace(objective, noise=gaussian).varied(found.status)
+        squares = squares.linearised(found.params).cost
+
+    def one(
+        found: Minimum, squares: Array, weight: Array, rows: Array, units: _Units | None
+    ) -> dict[str, Any]:
+        unit, scales = units or (jnp.ones(()), jnp.ones(len(found.params)))
+        # A deviance grows as the counts do, and not as their squares.
+        root = unit if noise == "gaussian" else jnp.sqrt(unit)
+        params, mse = found.params * scales, squares * unit * unit
+        return iterated_fields(found, weight, rows, root, scales * np.eye(len(scales))) | {
+            "params": params if model.names is None else dict(zip(model.names, params)),
+            "mse": mse,
+            "rss": mse * weight,
+            "deviance": found.cost * root * root * weight,
+        }
+
+    fields = per_fit(one, objective.rank, found, squares, objective.varied(found.status).weight, rows, units)
+    return CurveFit(
+        _captured=[x.astype(float) for x in captured], _model=model, _counts=noise == "poisson", **fields
+    )
+
+
+@functools.cache
+def _kernel(by_row: bool, is_vector: bool) -> Kernel:
+    data = (Argument(name, 1, name != "weights", by_row) for name in ("y", "x", "weights"))
+    params = (Argument(name, int(is_vector), is_data=False, rows=False) for name in ("start", "bounds"))
+    return staged(_solve, _vary, _fit_curve, *data, *params, CAPTURED)

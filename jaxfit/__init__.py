@@ -1,5 +1,8 @@
 """Batched, differentiable fits on JAX."""
 
+import importlib
+from types import ModuleType
+
 from jaxfit._geometry.align import AlignFit, align
 from jaxfit._geometry.cylinder import CylinderFit, fit_cylinder
 from jaxfit._geometry.descent import LineDescent, descend_line
@@ -12,6 +15,8 @@ from jaxfit._interface.status import Status
 from jaxfit._moments.grouped import grouped_moments
 from jaxfit._moments.moments import Moments, moments
 from jaxfit._moments.rolling import rolling_moments
+from jaxfit._outliers.ransac import RansacFit, ransac
+from jaxfit._outliers.robust import RobustFit, robust
 from jaxfit._regression.basis import BasisFit, fit_basis
 from jaxfit._regression.lstsq import LstsqFit, lstsq
 from jaxfit._regression.nonlinear import CurveFit, fit_curve
@@ -29,6 +34,8 @@ __all__ = [
     "Moments",
     "PlaneFit",
     "PolynomialFit",
+    "RansacFit",
+    "RobustFit",
     "SphereFit",
     "Status",
     "SubspaceFit",
@@ -50,5 +57,13 @@ __all__ = [
     "line_mse",
     "lstsq",
     "moments",
+    "ransac",
+    "robust",
     "rolling_moments",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plot":  # It needs matplotlib, which is optional.
+        return importlib.import_module("jaxfit.plot")
+    raise AttributeError(f"module 'jaxfit' has no attribute {name!r}")

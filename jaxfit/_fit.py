@@ -23,6 +23,11 @@ class Fit(Result):
     mse: Array
     """The weighted mean of the squared errors."""
 
+    @property
+    def min_points(self) -> int:
+        """The fewest rows that can determine such a fit."""
+        raise NotImplementedError
+
     def covariance(self, *, absolute_sigma: bool | None = None) -> Array:
         """The covariance `(..., p, p)` of the parameters, in the order that the class gives.
 
@@ -46,6 +51,10 @@ class Fit(Result):
         """The covariance of the parameters if the weights summed to one and were `1 / sigma**2`."""
         raise NotImplementedError
 
+    def _leverage(self, *row: Array, **options: Any) -> Array:
+        """Likewise, the variance of the fit itself at a row."""
+        raise NotImplementedError
+
     def _noise(self) -> tuple[Array, Array, Array]:
         """The total weight, the unrounded `mse`, and the degrees of freedom."""
         raise NotImplementedError
@@ -60,6 +69,9 @@ class Fit(Result):
 
     def _stderr(self, absolute_sigma: bool) -> Array:
         return self._with_noise(absolute_sigma, lambda noise: sqrt(noise * diagonal(self._unit_covariance())))
+
+    def _stderr_at(self, *row: Array, absolute_sigma: bool, **options: Any) -> Array:
+        return self._with_noise(absolute_sigma, lambda noise: sqrt(noise * self._leverage(*row, **options)))
 
     def _evaluate(self, method: Callable[..., Array], *rows: tuple[Argument, Any], **options: Any) -> Array:
         """Run `method(self, *row, **options)` for each fit, and for each row if there is data."""

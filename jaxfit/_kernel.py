@@ -7,12 +7,14 @@ true: it aligns the batch axes, carries float64 across the seal, compiles, and r
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit._interface.inputs import Deferred
 from jaxfit._numerics.batches import batch_shape, in_parts_on_cpu
 from jaxfit._numerics.devices import Layout, on_shards
 from jaxfit._numerics.rules import Function
@@ -36,6 +38,9 @@ class Argument(NamedTuple):
     """Whether the first of those axes, if there is one, holds rows that devices may share out."""
     of_results: bool = False
     """Whether the rank applies to a result too, whose last batch axis is then the rows."""
+
+    parts: tuple["Argument", ...] = ()
+    """If the argument is a tuple of unlike arguments, those."""
 
     def rank_of(self, x: Any) -> int:
         """The number of axes that follow the batch axes of an array or result."""
@@ -69,13 +74,26 @@ def _open(x: Any) -> Any:
     return from_bits(x.bits) if isinstance(x, _Bits) else x
 
 
+def opened(fn: Function, options: dict[str, Any]) -> Function:
+    """One of a kernel's functions, as it runs inside the seal."""
+    return lambda *args: fn(*jax.tree.map(_open, args, is_leaf=_is_node), **options)
+
+
 def _disguise(x: Any) -> Any:
     if getattr(x, "dtype", None) != _FLOAT64:
         return x
     return _Bits(np.ascontiguousarray(x).view(np.uint32).reshape(*x.shape, 2))
 
 
-@dataclasses.dataclass(frozen=True)
+class Call(NamedTuple):
+    """What a kernel returns if its weights are `Deferred`."""
+
+    kernel: "Kernel"
+    args: tuple
+    options: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """`run(*args, **options)`, compiled. Arguments are positional, and options are hashable keywords."""
 
@@ -85,13 +103,21 @@ class Kernel:
     """`run` in two halves: `solve(*args)`, which is never differentiated, and `finish(solution, *args)`."""
     keeps_rows: bool = False
     """Whether the result has a value for each row."""
+    sketch: tuple[tuple[str, Any], ...] = ()
+    """Options for a quick fit to a minimal sample."""
+
+    @functools.cached_property
+    def weights_at(self) -> Any:
+        return next((i for i, about in enumerate(self.arguments) if about.name == "weights"), None)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
+        if (at := self.weights_at) is not None and isinstance(args[at], Deferred):
+            return Call(self, (*args[:at], args[at].weights, *args[at + 1 :]), options)
         leaves = jax.tree.leaves(args)
-        static = tuple(options.items()), self._placed(args[0], leaves[0])
+        static = tuple(options.items()), self._placed(args, leaves[0])
         if not any(x.dtype == _FLOAT64 for x in leaves):
             return self._compiled(args, static, False)
-        data = jax.tree.leaves([x for x, about in zip(args, self.arguments) if about.is_data])
+        data = jax.tree.leaves([x for x, about in _described(args, self.arguments) if about.is_data])
         is_wide = any(x.dtype == _FLOAT64 for x in data)
         if jax.enable_x64.value:
             return self._compiled(args, static, is_wide)
@@ -101,13 +127,13 @@ class Kernel:
         args = jax.tree.map(lambda x: x if is_result(x) else _disguise(x), args, is_leaf=is_result)
         return self._compiled(args, static, False)
 
-    def _placed(self, first: Any, leaf: Any) -> Layout | None:
+    def _placed(self, args: tuple, leaf: Any) -> Layout | None:
         """How the first argument lies on a mesh, if it is at hand and is split."""
         if isinstance(leaf, jax.core.Tracer) or not any(
             spec := getattr(getattr(leaf, "sharding", None), "spec", ())
         ):
             return None
-        spec, about = (*spec, *[None] * leaf.ndim), self.arguments[0]
+        spec, (first, about) = (*spec, *[None] * leaf.ndim), next(_described(args, self.arguments))
         rank = len(first.shape) - about.rank_of(first)
         return Layout(spec[:rank], spec[rank] if about.has_rows(first) else None)
 
@@ -130,11 +156,8 @@ class Kernel:
         def close(x: Any) -> Any:
             return x._closed(dtype) if is_result(x) else x.astype(dtype) if x.dtype == float else x
 
-        def opened(fn: Function) -> Function:
-            return lambda *args: fn(*jax.tree.map(_open, args, is_leaf=_is_node), **options)
-
         def closed(fn: Function) -> Function:
-            return lambda *args: jax.tree.map(close, opened(fn)(*args), is_leaf=is_result)
+            return lambda *args: jax.tree.map(close, opened(fn, options)(*args), is_leaf=is_result)
 
         def in_parts(*args: Any) -> Any:
             numbers = sum(x.size for x in jax.tree.leaves(args))
@@ -153,7 +176,7 @@ class Kernel:
         return sealed(
             spread(in_parts),
             args,
-            (spread(opened(self.stages[0])), spread(closed(self.stages[1]), False)),
+            (spread(opened(self.stages[0], options)), spread(closed(self.stages[1]), False)),
         )
 
     def _aligned(self, args: tuple) -> tuple[tuple, int]:
@@ -162,11 +185,7 @@ class Kernel:
         def batch_of(x: Any, about: Argument) -> tuple[int, ...]:
             return x.shape[: len(x.shape) - about.rank_of(x)]
 
-        shapes = [
-            (about.name, batch_of(x, about))
-            for arg, about in zip(args, self.arguments, strict=True)
-            for x in jax.tree.leaves(arg, is_leaf=_is_node)
-        ]
+        shapes = [(about.name, batch_of(x, about)) for x, about in _described(args, self.arguments)]
         try:
             rank = len(jnp.broadcast_shapes(*(shape for _, shape in shapes)))
         except ValueError:
@@ -176,13 +195,20 @@ class Kernel:
         def lift(x: Any, about: Argument) -> Any:
             return jax.tree.map(lambda leaf: leaf[(None,) * (rank - len(batch_of(x, about)))], x)
 
-        return tuple(
-            jax.tree.map(functools.partial(lift, about=about), arg, is_leaf=_is_node)
-            for arg, about in zip(args, self.arguments)
-        ), rank
+        tree = jax.tree.structure(args, is_leaf=_is_node)
+        return jax.tree.unflatten(tree, [lift(*pair) for pair in _described(args, self.arguments)]), rank
 
 
-def staged(solve: Function, vary: Function, finish: Function, *arguments: Argument) -> Kernel:
+def _described(args: tuple, arguments: tuple[Argument, ...]) -> Iterator[tuple[Any, Argument]]:
+    """Each array or result among the arguments, with what is known of it."""
+    for arg, about in zip(args, arguments, strict=True):
+        if about.parts and arg is not None:
+            yield from _described(arg, about.parts)
+        else:
+            yield from ((x, about) for x in jax.tree.leaves(arg, is_leaf=_is_node))
+
+
+def staged(solve: Function, vary: Function, finish: Function, *arguments: Argument, **sketch: Any) -> Kernel:
     """The kernel `finish(solve(*args), *args)`, whose derivatives do not come from the solver.
 
     `vary(solution, *args)` returns the solution with its derivatives attached, and is only differentiated.
@@ -195,4 +221,4 @@ def staged(solve: Function, vary: Function, finish: Function, *arguments: Argume
     def smooth(solution: Any, *args: Any, **options: Any) -> Any:
         return finish(vary(solution, *args, **options), *args, **options)
 
-    return Kernel(run, arguments, (solve, smooth))
+    return Kernel(run, arguments, (solve, smooth), sketch=tuple(sketch.items()))

@@ -79,7 +79,7 @@ def shell(rng, shape):
 
 def pairs(rng, shape):
     source = cloud(rng, shape, (3, 2, 1))
-    return source, 1.5 * noisy(rng, source)
+    return source, 1.5 * noisy(rng, source + rng.standard_normal(source.shape) / 2)
 
 
 def wave(p, x):
@@ -148,7 +148,7 @@ FITS = [
         "york",
         partial(jaxfit.fit_york, sigma=np.float32([0.5, 0.25]), correlation=np.float32(0.25)),
         points(2, 0.3),
-        LINE | {"mswd": 2},
+        LINE,
     ),
     Row(
         "align",

@@ -14,6 +14,8 @@ from jaxfit import Status
 from tests.fits import FITS, ROW
 from tests.support import assert_close, derivative
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 BATCH, ROWS = 6, 48  # Most tests share one shape, and so one compilation.
 
 
@@ -53,23 +55,34 @@ def everything(row, data, weights):
 
 
 def loss(row, data, weights):
-    """A scalar through which every output passes. NaNs are dropped as a caller would drop them."""
-    total = 0
-    for x in jax.tree.leaves(everything(row, data, weights)):
+    """A scalar through which every output passes, and those. NaNs are dropped as a caller would drop them."""
+    total, outputs = 0, everything(row, data, weights)
+    for x in jax.tree.leaves(outputs):
         shares = np.cos(np.arange(x.size // len(x), dtype=x.dtype)).reshape(1, *x.shape[1:])
         xp = np if isinstance(x, np.ndarray) else jnp
         total += (xp.where(xp.isfinite(x), x, 0) * shares).sum()
-    return total
+    return total, outputs
 
 
 @functools.cache
+def derivatives(row):
+    """One program gives the gradient of the loss, its Hessian along a direction, and each output's tangent."""
+
+    def run(point, direction):
+        (gradient, _), rest = jax.jvp(
+            jax.grad(functools.partial(loss, row), (0, 1), has_aux=True), point, direction
+        )
+        return gradient, *rest
+
+    return jax.jit(run)
+
+
 def gradient(row):
-    return jax.jit(jax.grad(functools.partial(loss, row), (0, 1)))
+    return lambda *point: derivatives(row)(point, jax.tree.map(np.zeros_like, point))[0]
 
 
-@functools.cache
 def tangents(row):
-    return jax.jit(lambda point, direction: jax.jvp(functools.partial(everything, row), point, direction)[1])
+    return lambda point, direction: derivatives(row)(point, direction)[2]
 
 
 def moved(point, direction, step):
@@ -120,22 +133,18 @@ def test_first_derivatives_match_float64_differences(row):
     expected = derivative(lambda t: everything(row, *moved(point, direction, t)), 1e-4)
     forward = tangents(row)(point, direction)
     assert_close(forward, expected, 5 * row.tolerance)
-    expected = derivative(lambda t: loss(row, *moved(point, direction, t)), 1e-4)
+    expected = derivative(lambda t: loss(row, *moved(point, direction, t))[0], 1e-4)
     grad = gradient(row)(*point)
     assert abs(inner(grad, direction) - expected) < row.tolerance * 0.2 * inner(grad, grad) ** 0.5 * 5
 
 
 def test_second_derivatives_match_float64_differences(row):
-    def of_fields(data, weights):
-        fit = run(row, data, weights)
-        return sum((getattr(fit, name) ** 2).sum() for name in row.fields)
-
     point = sample(row)
     u, v = random_like(point, 1), random_like(point, 2)
     expected = derivative(
-        lambda s: derivative(lambda t: of_fields(*moved(moved(point, u, s), v, t)), 1e-2), 1e-2
+        lambda s: derivative(lambda t: loss(row, *moved(moved(point, u, s), v, t))[0], 1e-2), 1e-2
     )
-    product = jax.jit(lambda p, d: jax.jvp(jax.grad(of_fields, (0, 1)), p, d)[1])(point, u)
+    product = derivatives(row)(point, u)[1]
     assert abs(inner(product, v) - expected) < row.tolerance * inner(product, product) ** 0.5
 
 
@@ -145,7 +154,7 @@ def test_the_derivative_in_a_zero_weight_is_one_sided(row):
     direction = jax.tree.map(np.zeros_like, data), np.float32(weights == 0)
     actual = tangents(row)((data, weights), direction)
     beyond = [everything(row, *moved((data, weights), direction, k * 1e-4)) for k in (1, 2, 3)]
-    for name in actual.keys() - {"covariance", "mswd"}:  # Those jump, with the degrees of freedom.
+    for name in actual.keys() - {"covariance"}:  # That jumps, with the degrees of freedom.
         assert_close(
             actual[name], (-2.5 * beyond[0][name] + 4 * beyond[1][name] - 1.5 * beyond[2][name]) / 1e-4, 1e-5
         )
@@ -305,6 +314,18 @@ def test_only_absolute_sigma_depends_on_the_size_of_the_weights(row):
     assert_close(fit.stderr() ** 2, np.diagonal(fit.covariance(), axis1=-2, axis2=-1), 2 * row.tolerance)
 
 
+@pytest.mark.parametrize(
+    "row", [r for r in FITS if r.name not in ("align", "york")], ids=lambda row: row.name
+)
+def test_the_variances_at_the_rows_add_up_to_the_number_of_parameters(row):
+    """They are the leverages, whose sum is the trace of a projection."""
+    data, weights = sample(row)
+    fit = run(row, data, weights)
+    leverages = weights * fit.stderr_at(data[0], absolute_sigma=True) ** 2
+    # The covariance of a flat fit also allows for the noise in its levers.
+    np.testing.assert_allclose(leverages.sum(-1), fit.min_points, 0.35 if hasattr(fit, "centroid") else 1e-5)
+
+
 def test_the_order_of_the_rows_does_not_matter(row):
     data, weights = sample(row)
     order = np.random.default_rng(3).permutation(ROWS)
@@ -313,6 +334,6 @@ def test_the_order_of_the_rows_does_not_matter(row):
 
 
 def test_it_lowers_for_a_gpu_with_no_rounded_product(row):
-    text = gradient(row).trace(*sample(row)).lower(lowering_platforms=("cuda",)).as_text()
+    text = derivatives(row).trace(sample(row), sample(row)).lower(lowering_platforms=("cuda",)).as_text()
     assert "f64" in text
     assert not any("dot_general" in line and "f32" in line for line in text.splitlines())

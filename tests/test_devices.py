@@ -16,6 +16,8 @@ import jaxfit
 from tests.fits import FITS, ROW
 from tests.support import assert_close, cloud
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 
 

@@ -65,3 +65,33 @@ def test_streaming_a_mapped_file(run):
     np.testing.assert_allclose(
         numbers("offset #, rms #", run("examples/stream.py"))[0], np.array([100, 0.01]) / 1.25**0.5, rtol=2e-3
     )
+
+
+def test_spots_are_localised_as_well_as_their_errors_say(run):
+    count, error, expected = numbers(
+        r"# spots, with an error of # pixels \(# expected", run("examples/spots.py")
+    )[0]
+    assert count == 81
+    assert abs(error / expected - 1) < 0.2
+    assert pathlib.Path("spots.png").exists()
+
+
+def test_learned_weights_beat_the_unweighted_fit(run):
+    unweighted, learned = numbers("error of # degrees", run("examples/clutter.py"))
+    assert learned < unweighted / 10
+    assert pathlib.Path("clutter.png").exists()
+
+
+def test_every_optimiser_reaches_the_minimum(run):
+    least, *found = numbers("= #", run("examples/optimisers.py"))
+    np.testing.assert_allclose(found, [least] * 3, rtol=1e-4)
+    assert pathlib.Path("optimisers.png").exists()
+
+
+def test_a_table_and_a_mug(run):
+    """In the real scan if it is at hand, and otherwise in the simulated scene."""
+    scan = ROOT.parent / "shared" / "data" / "scans" / "table_scene_mug_every4th.xyz"
+    radius, tilt = numbers("radius # mm, # degrees", run("examples/scene.py", *[scan] * scan.exists()))[0]
+    assert abs(radius - (39 if scan.exists() else 40)) < 1
+    assert tilt < 1
+    assert pathlib.Path("scene.png").exists()

@@ -171,3 +171,8 @@ def test_bad_options():
         fit_plane(SQUARE, toward=[0, 1])
     with pytest.raises(ValueError, match="at least 2"):
         fit_plane(SQUARE[:, :1])
+
+
+def test_a_hyperplane_that_is_exactly_flat_along_an_axis():
+    points = np.random.default_rng(0).standard_normal((20, 5), np.float32) * np.float32([1, 1, 0, 1, 1])
+    assert_close(fit_plane(points).normal, np.eye(5)[2], 1e-7)

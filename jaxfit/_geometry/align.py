@@ -46,6 +46,10 @@ class AlignFit(Determined):
 
     _exact = ("rotation", "scale", "_means")
 
+    @property
+    def min_points(self) -> int:
+        return self.translation.shape[-1]
+
     def apply(self, points: ArrayLike) -> Array:
         """The image `(..., n, d)` of each point."""
         return self._evaluate(AlignFit._image, (SOURCE, as_points(points, self.translation.shape[-1])))

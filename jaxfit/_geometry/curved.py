@@ -30,6 +30,17 @@ _STEPS = 300
 class Curved(Iterated, Surface):
     """A curved shape. Residuals are positive outside it."""
 
+    @property
+    def min_points(self) -> int:
+        return self._root.shape[-1]
+
+    def _slopes(self, point: Array) -> Array:
+        """Of a point's residual, in the parameters of `covariance()`."""
+        raise NotImplementedError
+
+    def _leverage(self, point: Array) -> Array:
+        return ((self._slopes(point) @ self._root) ** 2).sum()
+
 
 class Start(NamedTuple):
     """Parameters, and the chart in which they describe a shape. Lengths are those of `Axes.offset`."""
@@ -90,13 +101,19 @@ class Family:
 
     def kernel(self) -> Kernel:
         return staged(
-            self._solve, self._vary, self._fit, POINTS, WEIGHTS, Argument("start", 0, is_data=False)
+            self._solve,
+            self._vary,
+            self._fit,
+            POINTS,
+            WEIGHTS,
+            Argument("start", 0, is_data=False),
+            method="algebraic",
         )
 
     def _solve(self, points: Array, weights: Array | None, given: Any, method: str) -> _Solved:
         table = Table(points, weights)
         cloud = Cloud(table, find_axes(summed(table), table), None)
-        if given is not None:
+        if given is not None and method == "geometric":
             start = per_fit(self.from_result, table.rank, cloud.axes, given._opened())
             start = start._replace(status=flag(cloud.axes.status, ~has_values(given.status), Status.INVALID))
         else:
@@ -144,7 +161,7 @@ class Family:
         if method == "geometric":  # The answer does not depend on the frame or the chart, so they stay fixed.
             found = vary(found, self._objective(cloud, chart, found.status))
         else:
-            lifted = vary_axes(lifted._replace(status=axes.status), self._lifted(moving))
+            lifted = vary_axes(lifted._replace(weight=axes.weight, status=axes.status), self._lifted(moving))
             start = self.start(moving._replace(lifted=lifted))
             params, chart = jax.tree.map(known, (found.params, chart), start[:2])
             axes = moving.axes

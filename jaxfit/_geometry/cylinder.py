@@ -43,6 +43,10 @@ class CylinderFit(Curved):
     def _residual(self, point: Array) -> Array:
         return norm(self._outward(point)) - self.radius
 
+    def _slopes(self, point: Array) -> Array:
+        normal = divide(self._outward(self._project(point)), self.radius)
+        return -jnp.hstack([normal, (point - self.point) @ self.axis * normal, 1])
+
     def _project(self, point: Array) -> Array:
         outward = self._outward(point)
         return point - outward + self.radius * divide(outward, norm(outward), _frame(self.axis)[0])
@@ -108,7 +112,8 @@ class _Cylinders(Family):
             errors = jnp.where(jnp.moveaxis(near[chosen[-1]], -1, 0), jnp.inf, errors)
         errors, charts = per_fit(_seen_along, rank + 1, jnp.asarray(directions)[jnp.array(chosen)], *fixed)
         is_hopeless = (errors > 100 * errors[:1] + 1e-12) & has_values(cloud.axes.status)
-        status = flag(cloud.axes.status, is_hopeless, Status.EMPTY)
+        is_line = cloud.axes.variances[..., 1] <= cloud.axes.blur[..., 1] ** 2
+        status = flag(flag(cloud.axes.status, is_line, Status.DEGENERATE), is_hopeless, Status.EMPTY)
         return Start(jnp.zeros((*status.shape, 5)), charts, status)
 
     def from_result(self, axes: Axes, fit: CylinderFit) -> Start:

@@ -44,6 +44,15 @@ class EllipseFit(Curved):
     def _project(self, point: Array) -> Array:
         return point - self._residual(point) * _normal(self._form, divide(point - self.center, self._unit()))
 
+    def _slopes(self, point: Array) -> Array:
+        normal = _normal(self._form, divide(point - self.center, self._unit()))
+        (cos, sin), (a, b) = (jnp.cos(self.angle), jnp.sin(self.angle)), divide(self.semi_axes, self._unit())
+        u, v = jnp.array([[cos, sin], [-sin, cos]]) @ normal
+        turn = (a * a - b * b) * u * v * self._unit()
+        return -jnp.append(
+            normal, divide(jnp.array([a * u * u, b * v * v, turn]), sqrt((a * u) ** 2 + (b * v) ** 2))
+        )
+
     def _closed(self, dtype: Any) -> Any:
         wraps = self.angle.astype(dtype) >= np.asarray(np.pi, dtype)
         return super(

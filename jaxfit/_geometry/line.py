@@ -30,6 +30,10 @@ class LineFit(Flat, Surface):
     _exact = ("centroid", "direction")
 
     @property
+    def min_points(self) -> int:
+        return 2
+
+    @property
     def normal(self) -> Array:
         """The unit vector `(cos(theta), sin(theta))`."""
         return self._evaluate(LineFit._public_normal)
@@ -74,6 +78,9 @@ class LineFit(Flat, Surface):
         (x, y), (cos, sin) = self.centroid, self._normal()
         arm = jnp.array([y * cos - x * sin, 1])
         return divide(self._tilt, self._unit() ** 2) * jnp.outer(arm, arm) + np.diag([1, 0])
+
+    def _leverage(self, point: Array) -> Array:
+        return 1 + self._tilt * divide((point - self.centroid) @ self.direction, self._unit()) ** 2
 
     def _slope_covariance(self, absolute_sigma: bool) -> Array:
         arm, cos2 = jnp.array([1, -self.centroid[0]]), self.direction[0] ** 2

@@ -25,8 +25,12 @@ class Shape(Determined):
         """The nearest point `(..., n, d)` of the shape to each point."""
         return self._on_points(type(self)._project, points)
 
-    def _on_points(self, method: Callable[..., Array], points: ArrayLike) -> Array:
-        return self._evaluate(method, (POINTS, as_points(points, self._dimension())))
+    def stderr_at(self, points: ArrayLike, *, absolute_sigma: bool | None = None) -> Array:
+        """The standard error `(..., n)` of the shape's position across itself, where it is nearest each point."""
+        return self._on_points(Shape._stderr_at, points, absolute_sigma=self._trusts(absolute_sigma))
+
+    def _on_points(self, method: Callable[..., Array], points: ArrayLike, **options: Any) -> Array:
+        return self._evaluate(method, (POINTS, as_points(points, self._dimension())), **options)
 
     def _dimension(self) -> int:
         raise NotImplementedError

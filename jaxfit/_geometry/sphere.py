@@ -31,6 +31,9 @@ class SphereFit(Curved):
     def _residual(self, point: Array) -> Array:
         return norm(point - self.center) - self.radius
 
+    def _slopes(self, point: Array) -> Array:
+        return -jnp.append(divide(self._project(point) - self.center, self.radius), 1)
+
     def _project(self, point: Array) -> Array:
         offset = point - self.center
         return self.center + self.radius * divide(offset, norm(offset), np.eye(len(point))[0])

@@ -28,6 +28,14 @@ class PlaneFit(Flat, Surface):
 
     _exact = ("centroid", "normal")
 
+    @property
+    def min_points(self) -> int:
+        return self.normal.shape[-1]
+
+    def _leverage(self, point: Array) -> Array:
+        arm = divide(point - self.centroid, self._unit())
+        return 1 + arm @ self._tilt @ arm
+
     def _residual(self, point: Array) -> Array:
         return (point - self.centroid) @ self.normal
 
@@ -57,6 +65,13 @@ class SubspaceFit(Flat):
     _tilt: Array
 
     _exact = ("centroid", "_span")
+
+    @property
+    def min_points(self) -> int:
+        return self.basis.shape[-2] + 1
+
+    def _leverage(self, point: Array) -> Array:
+        return 1 + self._tilt @ divide(self.basis @ (point - self.centroid), self._unit()) ** 2
 
     def _error(self, point: Array) -> Array:
         offset = point - self.centroid

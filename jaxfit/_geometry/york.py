@@ -97,7 +97,9 @@ def _whitened(found: Summed) -> tuple[Centred, _Chart]:
     return moments, _Chart(moments.mean, sizes * moments.scale, normal, turn, 0 * one, one)
 
 
-def _solve(points: Array, weights: Array | None, sigma: Array, rho: Array) -> tuple[Centred, _Chart, Minimum]:
+def _solve(
+    points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int
+) -> tuple[Centred, _Chart, Minimum]:
     rows = points, sigma, rho
     table = Table(rows, weights, row=_checked)
     moments, chart = per_fit(_whitened, table.rank, summed(table))
@@ -122,14 +124,14 @@ def _solve(points: Array, weights: Array | None, sigma: Array, rho: Array) -> tu
 
     # Where errors differ, the cost can have several minima. Descend from the best of a fan of lines.
     chart = per_fit(best, table.rank, chart, objective.mean(trials, chart))
-    settings = Settings(1000, points.dtype == np.float64, damping=1e-6, reach=1.0)
+    settings = Settings(steps, points.dtype == np.float64, damping=1e-6, reach=1.0)
     found = minimise(
         dataclasses.replace(objective, shared=chart), jnp.zeros((1,) * table.rank + (2,)), settings
     )
     return moments, chart, found
 
 
-def _vary(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array) -> tuple:
+def _vary(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int) -> tuple:
     moments, chart, found = solved
     return (
         moments,
@@ -138,7 +140,9 @@ def _vary(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho
     )
 
 
-def _fit_york(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array) -> YorkFit:
+def _fit_york(
+    solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int
+) -> YorkFit:
     def adjusted(fixed: tuple, row: tuple) -> Array:
         """Each point, slid onto the line along its error. These, weighted by `1 / variance`, are its levers."""
         params, chart = fixed
@@ -194,7 +198,14 @@ def _fit_york(solved: tuple, points: Array, weights: Array | None, sigma: Array,
 
 
 _kernel = staged(
-    _solve, _vary, _fit_york, POINTS, WEIGHTS, Argument("sigma", 2, False), Argument("correlation", 1, False)
+    _solve,
+    _vary,
+    _fit_york,
+    POINTS,
+    WEIGHTS,
+    Argument("sigma", 2, False),
+    Argument("correlation", 1, False),
+    steps=0,
 )
 
 
@@ -223,6 +234,7 @@ def fit_york(
         as_weights(weights, points.shape[-2]),
         sigma,
         _as_errors("correlation", correlation, points.shape[-2:-1]),
+        steps=1000,
     )
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +60,16 @@ def as_column(name: str, value: Any, rows: int) -> Array:
     return column
 
 
-def as_weights(value: Any, rows: int) -> Array | None:
+class Deferred(NamedTuple):
+    """Weights that ask a fit to check its arguments and hand them back, without running."""
+
+    weights: Any
+
+
+def as_weights(value: Any, rows: int) -> Any:
     """Optional weights `(..., rows)`."""
+    if isinstance(value, Deferred):
+        return Deferred(as_weights(value.weights, rows))
     return None if value is None else as_column("weights", value, rows)
 
 
@@ -104,3 +112,11 @@ def as_size(name: str, value: Any) -> Array:
     if isinstance(size, np.ndarray) and size.ndim == 0 and not 0 <= size < np.inf:
         raise ValueError(f"{name} is {size}, but must be finite and zero or more")
     return size
+
+
+def as_length(name: str, value: Any) -> Array:
+    """A numeric option that is positive. A bad value in a batch of them is left for the fit to flag."""
+    length = as_array(name, value)
+    if length.ndim == 0 and not isinstance(length, jax.core.Tracer) and not length > 0:
+        raise ValueError(f"{name} is {length}, but must be positive")
+    return length

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._iterative.marquardt import Bounds, Minimum
-from jaxfit._iterative.objective import Linearised, Objective
+from jaxfit._iterative.objective import Objective
 from jaxfit._numerics.derivatives import implicit, is_finite, known
 from jaxfit._numerics.eigen import symmetric
 from jaxfit._numerics.loops import per_fit
@@ -23,7 +23,7 @@ def vary(found: Minimum, objective: Objective, bounds: Bounds = None) -> Minimum
     held = found.params if bounds is None else jnp.where(found.params <= bounds[0], *bounds)
 
     def gradient(params: Array, objective: Objective = objective, held: Array = held) -> Array:
-        return jnp.where(free, objective.linearised(jnp.where(free, params, held)).gradient, 0)
+        return jnp.where(free, objective.linearised(jnp.where(free, params, held), only="gradient"), 0)
 
     def curvature(direction: Array) -> Array:
         fixed = lax.stop_gradient((objective, held))
@@ -47,8 +47,6 @@ def vary_at(found: Minimum, objective: Objective) -> Minimum:
         return known(root, over_triangle(root, cholesky(known(np.eye(len(root)), normal))))
 
     objective = objective.varied(found.status)
-    sums: Linearised = objective.linearised(found.params, found.root)
-    cost = known(
-        found.cost, objective.linearised(found.params).cost
-    )  # Apart, so that it is not paid for twice.
-    return found._replace(cost=cost, root=per_fit(moved, objective.rank, found.root, sums.normal))
+    normal = objective.linearised(found.params, found.root, only="normal")
+    cost = known(found.cost, objective.linearised(found.params, only="cost"))
+    return found._replace(cost=cost, root=per_fit(moved, objective.rank, found.root, normal))

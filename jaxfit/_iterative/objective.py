@@ -91,8 +91,8 @@ class Objective:
             sum_rows, fn, lambda w, out: jax.tree.map(lambda x: w * x, out), shared, self.data
         )
 
-    def linearised(self, params: Array, basis: Array | None = None) -> Linearised:
-        """The sums for steps along the columns of `basis`."""
+    def linearised(self, params: Array, basis: Array | None = None, only: str | None = None) -> Any:
+        """The sums for steps along the columns of `basis`, or `only` one of them."""
 
         def by_row(params: Array, shared: Any, row: Any) -> tuple[Array, Array, Array]:
             (value, target), slopes = jax.value_and_grad(self.model, has_aux=True)(params, shared, row)
@@ -113,15 +113,15 @@ class Objective:
             turned = slopes if basis is None else slopes @ basis
             return cost, jnp.asarray(information), value - target, target, slopes, turned
 
-        def products(w: Array, terms: tuple) -> Linearised:
+        def products(w: Array, terms: tuple) -> Any:
             cost, information, error, target, slopes, turned = terms
             v = w * information
             normal = symmetric((v * turned.T) @ turned)
-            return Linearised(
-                w @ cost, (v * turned.T) @ error, normal, (v * slopes.T * slopes.T).sum(1), v @ target**2
-            )
+            squares = (v * slopes.T * slopes.T).sum(1)
+            sums = Linearised(w @ cost, (v * turned.T) @ error, normal, squares, v @ target**2)
+            return sums if only is None else getattr(sums, only)
 
-        def of_one_row(w: Array, terms: tuple) -> Linearised:
+        def of_one_row(w: Array, terms: tuple) -> Any:
             return products(*jax.tree.map(lambda x: x[None], (w, terms)))
 
         fixed, rows = (params, self.shared, basis), self.data

@@ -63,6 +63,8 @@ class Summed(NamedTuple):
         status = flag(flag(jnp.int32(0), count == 0, Status.EMPTY), ~valid, Status.INVALID)
         scale = jnp.ones_like(self.origin) if self.scale is None else self.scale
         shift, covariance = self.sums.mean_and_covariance()
+        varies = diagonal(covariance) > 8 * EPS * shift * shift  # What is less is rounding, as for one point.
+        covariance = jnp.where(varies[:, None] & varies, covariance, 0)
         weight = weight if self.weight_scale is None else weight * self.weight_scale
         moments = weight, count, (self.origin + shift) * scale, covariance
         weight, count, mean, covariance = (jnp.where(has_values(status), x, 0) for x in moments)

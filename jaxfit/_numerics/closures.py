@@ -22,7 +22,7 @@ class Traced:
 
     text: str
     hidden: tuple
-    """What the text leaves out: the constants of inner programs."""
+    """What the text leaves out: the constants of inner programs, and the code that was traced."""
     tree: Any
     recipe: tuple = dataclasses.field(compare=False)
     jaxpr: Any = dataclasses.field(compare=False)
@@ -34,9 +34,7 @@ class Traced:
 
     def __call__(self, captured: list[Array], *args: Any) -> Any:
         captured = [x.astype(var.aval.dtype) for x, var in zip(captured, self.jaxpr.constvars)]
-        return jax.tree.unflatten(
-            self.tree, jax.core.eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(args))
-        )
+        return jax.tree.unflatten(self.tree, jax.core.eval_jaxpr(self.jaxpr, captured, *args))
 
     def __reduce__(self) -> tuple:
         return _retrace, self.recipe
@@ -44,22 +42,18 @@ class Traced:
 
 def trace(fn: Function, static: Any, *shapes: tuple[int, ...]) -> tuple[Traced, list[Any]]:
     """Trace `fn(static, *arrays)` afresh, since a value that it closes over may have changed."""
-    traced, captured = trace_at(
-        lambda *xs: fn(static, *xs), *(jax.ShapeDtypeStruct(s, float) for s in shapes)
-    )
-    return dataclasses.replace(traced, recipe=(fn, static, *shapes)), captured
-
-
-def trace_at(fn: Function, *args: Any) -> tuple[Traced, list[Any]]:
-    """Trace a new function object at these shapes and types. The result does not pickle."""
     with wide():
-        closed, out = jax.make_jaxpr(fn, return_shape=True)(*args)
+        arrays = [jax.ShapeDtypeStruct(shape, float) for shape in shapes]
+        closed, out = jax.make_jaxpr(lambda *xs: fn(static, *xs), return_shape=True)(*arrays)
     inner = (
         x for program in programs(closed.jaxpr) for eqn in program.eqns for x in jax.tree.leaves(eqn.params)
     )
     hidden = tuple(np.asarray(c).tobytes() for x in inner for c in getattr(x, "consts", ()))
+    hidden += tuple(getattr(x, "__code__", None) for x in jax.tree.leaves(static))
     captured = [x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts]
-    return Traced(str(closed.jaxpr), hidden, jax.tree.structure(out), (), closed.jaxpr), captured
+    return Traced(
+        str(closed.jaxpr), hidden, jax.tree.structure(out), (fn, static, *shapes), closed.jaxpr
+    ), captured
 
 
 def programs(jaxpr: Any) -> Iterator[Any]:

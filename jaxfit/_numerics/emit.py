@@ -17,6 +17,7 @@ from jaxfit._numerics.unroll import Scalar, TooLarge, Unrolled
 Shape = tuple[int, ...]
 
 _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of more steps.
+_LONGEST_SUM = 1000  # Beyond so many steps for each row, a sum is better left to vector arithmetic.
 _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
 _DEEP = 8  # It may store the links of a longer chain of steps, so long sets then go in chunks.
 _WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
@@ -38,7 +39,7 @@ def emit(
         return _by_vmap(fn, operands, full, summed)
     is_long, sums_rows = len(program.steps) > _LONG, (rank - 1,) in summed
     is_narrow = max(len(program.arguments), len(program.results)) < _MOST_OPERANDS
-    if is_long if sums_rows else not is_narrow:
+    if len(program.steps) > _LONGEST_SUM if sums_rows else not is_narrow:
         return _by_vmap(fn, operands, full, summed)
 
     source = {x: (array, i) for array, xs in zip(operands, program.inputs) for i, x in enumerate(xs.flat)}

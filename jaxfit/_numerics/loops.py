@@ -4,6 +4,7 @@ The function is written with small arrays and no batch axes. It and its derivati
 unrolled into scalars when they are compiled; a function too large for that goes through `vmap`.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxfit._numerics.batches import batch_shape
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.emit import Shape, emit
-from jaxfit._numerics.rules import Function, pull_back, push_forward
+from jaxfit._numerics.rules import Function, only, pull_back, push_forward
 
 # Operands broadcast over their `rank` leading axes. Each output has its own leading shape in `leads`, and
 # is summed over the axes where that is one. So the transpose of a loop is another loop.
@@ -88,6 +89,16 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Any, rank: int, l
     )
 
 
+def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    fn, rank, leads = (eqn.params[name] for name in ("fn", "rank", "leads"))
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    params = {"fn": only(fn, used), "rank": rank, "leads": tuple(itertools.compress(leads, used))}
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=[*itertools.compress(eqn.outvars, used)], params=params
+    )
+
+
 def _lowering(platform: str) -> Callable[..., Any]:
     def lower(*operands: Array, fn: Any, rank: int, leads: Sequence[Shape]) -> list[Array]:
         return emit(fn, jax.make_jaxpr(fn)(*cores(operands, rank)), operands, leads, platform)
@@ -97,6 +108,7 @@ def _lowering(platform: str) -> Callable[..., Any]:
 
 mlir.register_lowering(_loop_p, _lowering("cpu"), platform="cpu")
 mlir.register_lowering(_loop_p, _lowering("gpu"))
+partial_eval.dce_rules[_loop_p] = _prune
 batching.primitive_batchers[_loop_p] = _batch
 ad.primitive_jvps[_loop_p] = _jvp
 ad.primitive_transposes[_loop_p] = _transpose

@@ -1,5 +1,6 @@
 """The derivative rules of a primitive whose parameter is a function from arrays to a list of arrays."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ Bind = Callable[[Function, list[Any], list[int]], Sequence[Array]]
 def _substitute(items: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
     new = dict(zip(places, values))
     return [new.get(i, x) for i, x in enumerate(items)]
+
+
+def only(fn: Function, used: Sequence[bool]) -> Function:
+    """`fn` with only some of its outputs."""
+    return fn if all(used) else jax.jit(lambda *xs: [*itertools.compress(jax.tree.leaves(fn(*xs)), used)])
 
 
 def push_forward(

@@ -7,6 +7,7 @@ binds the primitive again around a transformed function.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxfit._numerics.batches import vectorized
-from jaxfit._numerics.rules import Function, pull_back, push_forward
+from jaxfit._numerics.rules import Function, only, pull_back, push_forward
 
 _sealed_p = Primitive("sealed")
 _sealed_p.multiple_results = True
@@ -105,7 +106,9 @@ def _impl(*operands: Array, **params: Any) -> Any:
 def _lower(ctx: Any, *operands: Any, fn: Function, **_: Any) -> Any:
     ctx = ctx.replace(avals_in=_varying(ctx.avals_in, ()), avals_out=_varying(ctx.avals_out, ()))
     with wide():
-        return mlir.lower_fun(lambda *xs: jax.tree.leaves(fn(*xs)), multiple_results=True)(ctx, *operands)
+        whole = jax.make_jaxpr(fn)(*ctx.avals_in)
+        live, _ = partial_eval.dce_jaxpr(whole.jaxpr, True, instantiate=True)  # Loops are slow to write out.
+        return mlir.lower_fun(functools.partial(jax.core.eval_jaxpr, live, whole.consts))(ctx, *operands)
 
 
 def _batch(
@@ -148,7 +151,18 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Function, **_: Any
     return pull_back(fn, operands, cotangents, lambda derived, xs, _: _bind(derived, xs))
 
 
+def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    fn, stages = eqn.params["fn"], eqn.params["stages"]
+    params = eqn.params | {"fn": only(fn, used), "stages": stages and (stages[0], only(stages[1], used))}
+    return [True] * len(eqn.invars), eqn.replace(
+        outvars=[*itertools.compress(eqn.outvars, used)], params=params
+    )
+
+
 mlir.register_lowering(_sealed_p, _lower)
+partial_eval.dce_rules[_sealed_p] = _prune
 batching.primitive_batchers[_sealed_p] = _batch
 ad.primitive_jvps[_sealed_p] = _jvp
 ad.primitive_transposes[_sealed_p] = _transpose

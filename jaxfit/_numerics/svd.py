@@ -27,7 +27,10 @@ def svd(matrices: Array, symmetric: bool = False) -> Decomposition:
     """
 
     def by_library(matrices: Array) -> Decomposition:
-        u, s, v = jnp.linalg.svd(matrices, hermitian=symmetric)
+        if symmetric:
+            values, vectors = jnp.linalg.eigh(matrices)
+            return vectors.mT * jnp.where(values < 0, -1, 1)[..., None], jnp.abs(values), vectors.mT
+        u, s, v = jnp.linalg.svd(matrices)
         return u.mT, s, v
 
     count = math.prod(matrices.shape[:-2])

@@ -43,8 +43,11 @@ class BasisFit(LinearFit, CurveOfX):
         """The function at a scalar or at `(..., k)`."""
         return self._at(BasisFit._predict, x)
 
+    def _columns(self, x: Array) -> Array:
+        return self._functions(self._captured, x)
+
     def _predict(self, x: Array) -> Array:
-        return self._functions(self._captured, x) @ self.coef
+        return self._columns(x) @ self.coef
 
 
 def fit_basis(

@@ -24,6 +24,10 @@ class CurveOfX(Regression):
         """The size of each residual."""
         return self._on_rows(x, y, absolute=True)
 
+    def stderr_at(self, x: ArrayLike, *, absolute_sigma: bool = False) -> Array:
+        """The standard error of `predict(x)`."""
+        return self._at(Regression._stderr_at, x, absolute_sigma=absolute_sigma)
+
     def _on_rows(self, x: ArrayLike, y: ArrayLike, absolute: bool) -> Array:
         x = as_abscissas(x)
         return self._evaluate(

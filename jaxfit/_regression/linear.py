@@ -46,6 +46,10 @@ class LinearFit(Regression):
     _bordered: bool = static(default=False)
     """Whether the last row of the root is an intercept's."""
 
+    @property
+    def min_points(self) -> int:
+        return self._root.shape[-1]
+
     def singular_values(self) -> Array:
         """The singular values `(..., n)` of the weighted design, descending; those beyond its rank are zero.
 
@@ -57,16 +61,25 @@ class LinearFit(Regression):
         """The parameters of `covariance()`, as a linear function of those of the root."""
         return theta
 
+    def _columns(self, x: Array) -> Array:
+        """One row of the design, in the parameters of the root."""
+        raise NotImplementedError
+
+    def _leverage(self, x: Array) -> Array:
+        return self._sandwich(self._columns(x) @ self._root)
+
     def _noise(self) -> tuple[Array, Array, Array]:
         return self._summary[0], self.mse, self._summary[1] - self.rank
 
     def _unit_covariance(self) -> Array:
-        reported = jax.vmap(self._reported, 1, 1)
-        root = reported(self._root)
+        return self._sandwich(jax.vmap(self._reported, 1, 1)(self._root))
+
+    def _sandwich(self, root: Array) -> Array:
+        """The unit covariance of linear functions of the parameters, from those functions of the root."""
         if self._ridge is None:
             return root @ root.T
         # A ridge shrinks the scatter too: with C = inv(G + ridge), the covariance is C G C.
-        inverse = reported(self._root @ self._root[: self.coef.shape[-1]].T)
+        inverse = root @ self._root[: self.coef.shape[-1]].T
         return root @ root.T - self._ridge * inverse @ inverse.T
 
 

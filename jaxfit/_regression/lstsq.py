@@ -30,6 +30,12 @@ class LstsqFit(LinearFit):
         """The predictions `(..., k)` for rows `(..., k, n)`."""
         return self._evaluate(LstsqFit._predict, (A, _as_design(a, self.coef.shape[-1])))
 
+    def stderr_at(self, a: ArrayLike, *, absolute_sigma: bool = False) -> Array:
+        """The standard error of `predict(a)`."""
+        return self._evaluate(
+            LstsqFit._stderr_at, (A, _as_design(a, self.coef.shape[-1])), absolute_sigma=absolute_sigma
+        )
+
     def residuals(self, a: ArrayLike, b: ArrayLike) -> Array:
         """`b - predict(a)`."""
         return self._on_rows(a, b, absolute=False)
@@ -46,6 +52,9 @@ class LstsqFit(LinearFit):
 
     def _predict(self, row: Array) -> Array:
         return (row - self._centre[:-1]) @ self.coef + self._centre[-1] if self._bordered else row @ self.coef
+
+    def _columns(self, row: Array) -> Array:
+        return jnp.append(row - self._centre[:-1], 1) if self._bordered else row
 
     def _reported(self, theta: Array) -> Array:
         return jnp.append(theta[:-1], theta[-1] - theta[:-1] @ self._centre[:-1]) if self._bordered else theta

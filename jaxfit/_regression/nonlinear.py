@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxfit._fit import Fit
 from jaxfit._interface.inputs import as_abscissas, as_array, as_choice, as_column, as_count, as_weights
 from jaxfit._interface.status import Status, flag
 from jaxfit._iterative.derivative import vary
@@ -46,28 +47,39 @@ class CurveFit(Iterated):
 
     _exact = ("params", "_captured")
 
+    @property
+    def min_points(self) -> int:
+        return self._root.shape[-1]
+
     def predict(self, x: Predictors) -> Array:
         """The model at scalars or at `(..., k)`."""
-        columns = [as_array("x", v) for v in _as_tuple(x)]
-        out = self._on_rows(*(v if v.ndim else v[None] for v in columns), mode="predict")
-        return out if any(v.ndim for v in columns) else out[..., 0]
+        return self._at(CurveFit._value, x, mode="predict")
+
+    def stderr_at(self, x: Predictors, *, absolute_sigma: bool | None = None) -> Array:
+        """The standard error of `predict(x)`."""
+        return self._at(Fit._stderr_at, x, absolute_sigma=self._trusts(absolute_sigma))
 
     def residuals(self, x: Predictors, y: ArrayLike) -> Array:
         """`y - predict(x)`."""
-        return self._on_rows(*jax.tree.leaves(_as_rows(x, y)), mode="residuals")
+        return self._on_rows(CurveFit._value, *jax.tree.leaves(_as_rows(x, y)), mode="residuals")
 
     def distances(self, x: Predictors, y: ArrayLike) -> Array:
         """The size of each residual."""
-        return self._on_rows(*jax.tree.leaves(_as_rows(x, y)), mode="distances")
+        return self._on_rows(CurveFit._value, *jax.tree.leaves(_as_rows(x, y)), mode="distances")
 
-    def _on_rows(self, *columns: Array, mode: str) -> Array:
-        if (given := len(columns) - (mode != "predict")) != self._model.predictors:
+    def _at(self, method: Callable[..., Array], x: Predictors, **options: Any) -> Array:
+        columns = [as_array("x", v) for v in _as_tuple(x)]
+        out = self._on_rows(method, *(v if v.ndim else v[None] for v in columns), **options)
+        return out if any(v.ndim for v in columns) else out[..., 0]
+
+    def _on_rows(self, method: Callable[..., Array], *columns: Array, **options: Any) -> Array:
+        if (given := len(columns) - (options.get("mode", "predict") != "predict")) != self._model.predictors:
             raise ValueError(f"x holds {given} predictors, but the model takes {self._model.predictors}")
         model = self._model.for_length(max(x.shape[-1] for x in columns))
         about = Argument("the data", 1, rows=model.by_row)
-        return self._evaluate(CurveFit._at, *((about, x) for x in columns), model=model, mode=mode)
+        return self._evaluate(method, *((about, x) for x in columns), model=model, **options)
 
-    def _at(self, *columns: Array, model: Model, mode: str) -> Array:
+    def _value(self, *columns: Array, model: Model, mode: str) -> Array:
         columns, finite = jnp.broadcast_arrays(*columns), True
         x = tuple(columns[: model.predictors])
         if not model.by_row:
@@ -81,6 +93,10 @@ class CurveFit(Iterated):
             if mode == "residuals"
             else jnp.abs(columns[-1] - value)
         )
+
+    def _leverage(self, *x: Array, model: Model) -> Array:
+        slopes = jax.jacfwd(model, 1)(self._captured, _as_vector(self.params), jnp.broadcast_arrays(*x))
+        return ((jnp.where(slopes == slopes, slopes, 0) @ self._root) ** 2).sum(-1)
 
     def _knows_noise(self) -> bool:
         return self._counts
@@ -129,7 +145,7 @@ def fit_curve(
             f"start has shape {first.shape}, but must be (..., p) or a dict: write one parameter as [p]"
         )
     traced, captured = as_model(model, names, len(names) if names else first.shape[-1], x, y.shape[-1])
-    args = y, columns, as_weights(weights, y.shape[-1]), first, _as_bounds(bounds, first), captured
+    args = columns, y, as_weights(weights, y.shape[-1]), first, _as_bounds(bounds, first), captured
     options = {
         "noise": as_choice("noise", noise, _NOISES),
         "steps": as_count("max_steps", max_steps, 0, 2**30),
@@ -189,8 +205,8 @@ class _Units(NamedTuple):
 
 
 def _pose(
-    y: Array,
     x: tuple,
+    y: Array,
     weights: Any,
     start: Any,
     bounds: Any,
@@ -262,7 +278,7 @@ def _fit_curve(found: Minimum, *args: Any, model: Model, noise: str, steps: int)
     (captured, units), squares = objective.shared, found.cost
     if noise == "poisson":
         squares = dataclasses.replace(objective, noise=gaussian).varied(found.status)
-        squares = squares.linearised(found.params).cost
+        squares = squares.linearised(found.params, only="cost")
 
     def one(
         found: Minimum, squares: Array, weight: Array, rows: Array, units: _Units | None
@@ -286,6 +302,6 @@ def _fit_curve(found: Minimum, *args: Any, model: Model, noise: str, steps: int)
 
 @functools.cache
 def _kernel(by_row: bool, is_vector: bool) -> Kernel:
-    data = (Argument(name, 1, name != "weights", by_row) for name in ("y", "x", "weights"))
+    data = (Argument(name, 1, name != "weights", by_row) for name in ("x", "y", "weights"))
     params = (Argument(name, int(is_vector), is_data=False, rows=False) for name in ("start", "bounds"))
-    return staged(_solve, _vary, _fit_curve, *data, *params, CAPTURED)
+    return staged(_solve, _vary, _fit_curve, *data, *params, CAPTURED, steps=30)

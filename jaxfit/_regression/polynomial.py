@@ -72,6 +72,9 @@ class PolynomialFit(LinearFit, CurveOfX):
         series = derived @ self._series * self._domain[1] ** derivative if derivative else self._series
         return _Chebyshev(degree=len(series) - 1).columns(self._domain, x) @ series
 
+    def _columns(self, x: Array) -> Array:
+        return _Chebyshev(degree=len(self._series) - 1).columns(self._domain, x)
+
     def _reported(self, theta: Array) -> Array:
         return _Chebyshev(degree=len(theta) - 1).coefficients(self._domain, theta)
 

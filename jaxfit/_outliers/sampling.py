@@ -1,0 +1,89 @@
+"""The search for the best of many fits to a few random rows each."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit._numerics.batches import batch_shape, select, vectorized
+from jaxfit._numerics.queues import iterate
+from jaxfit._outliers.wrapped import Wrapped
+
+_AT_ONCE, _MOST_ROWS = 16, 2**21  # Trials in a round, unless they would read more rows of a set than this.
+
+
+class Best(NamedTuple):
+    distances: Array
+    """Of the rows from the best hypothesis. NaN if there is none."""
+    score: Array
+    trials: Array
+    needed: Array
+
+
+def search(
+    hypothesis: Wrapped, size: int, seed: Array, most: int, score: Callable, needed: Callable, shared: Any
+) -> Best:
+    """Try samples of `size` rows, a round at a time, so that memory does not grow with their number.
+
+    `score(distances, weights, shared)` is to be small. The search ends after `needed(distances, weights, shared)`
+    trials, for the distances of the best so far, or after the `most`.
+    """
+    length = hypothesis.length
+    at_once = min(max(_MOST_ROWS // max(length, 1), 1), _AT_ONCE, most)
+
+    def one_round(best: Best, data: tuple) -> Best:
+        hypothesis, seed, shared = data
+        rank, weights = best.score.ndim, hypothesis.prior()
+        present = None if hypothesis.weights is None else weights > 0
+        index = vectorized(lambda *xs: _samples(*xs, at_once, size, length), rank)(seed, best.trials, present)
+        distances = hypothesis.distances(hypothesis.on_rows(jnp.moveaxis(index, rank, 0)).run())
+        scores = jnp.nan_to_num(score(distances, weights, shared), nan=jnp.inf, posinf=jnp.inf)
+        scores = jnp.where(jnp.arange(at_once).reshape(-1, *[1] * rank) < most - best.trials, scores, jnp.inf)
+        winner = jnp.take_along_axis(distances, scores.argmin(0)[None, ..., None], 0)[0]
+        winner, least = select(scores.min(0) < best.score, (winner, scores.min(0)), best[:2])
+        new = Best(
+            winner,
+            least,
+            jnp.minimum(best.trials + at_once, most),
+            jnp.minimum(needed(winner, weights, shared), most),
+        )
+        return select(best.trials < best.needed, new, best)
+
+    data = hypothesis, seed, shared
+    batch = batch_shape(data, hypothesis.rank)
+    start = Best(
+        jnp.full((*batch, length), jnp.nan, hypothesis.dtype),
+        jnp.full(batch, jnp.inf, float),
+        jnp.zeros(batch, jnp.int32),
+        jnp.broadcast_to((hypothesis.prior() > 0).any(-1), batch).astype(float),
+    )
+    if length == 0:
+        return start
+    return iterate(one_round, lambda best: best.trials < best.needed, start, data, length * at_once // 8)
+
+
+def trials_for(good: Array, count: Array, size: int, risk: Any) -> Array:
+    """How many samples it takes for the `risk` that none holds only `good` rows, of so many in all."""
+    drawn = jnp.arange(size)
+    clean = (jnp.maximum(good[..., None] - drawn, 0) / jnp.maximum(count[..., None] - drawn, 1)).prod(-1)
+    return jnp.where(count <= size, 1, jnp.where(clean > 0, jnp.log(risk) / jnp.log1p(-clean), jnp.inf))
+
+
+def _samples(seed: Array, start: Array, present: Array | None, trials: int, size: int, length: int) -> Array:
+    """For one set, `trials` samples of distinct rows that are present, by Floyd's method. Padding changes none."""
+    count = length if present is None else present.sum()
+    key, places = (
+        jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), start),
+        jnp.arange(size),
+    )
+    tops = count - size + places
+    picks = (jax.random.uniform(key, (trials, size)) * (tops + 1)).astype(int)
+
+    def distinct(j: Array, picks: Array) -> Array:
+        repeats = ((picks == picks[:, j, None]) & (places < j)).any(-1, keepdims=True)
+        return jnp.where(repeats & (places == j), tops, picks)
+
+    picks = jnp.maximum(lax.fori_loop(1, size, distinct, picks, unroll=size < 8), 0)
+    return picks if present is None else jnp.searchsorted(jnp.cumsum(present), picks, side="right")

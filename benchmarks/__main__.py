@@ -5,7 +5,7 @@ import re
 
 import jax
 
-from benchmarks import geometry, regression, sums
+from benchmarks import geometry, nonlinear, outliers, regression, sums
 from benchmarks.harness import COLUMNS, measure
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -15,7 +15,7 @@ options = parser.parse_args()
 
 print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
 print("|", " | ".join(COLUMNS), "|\n|" + " --- |" * len(COLUMNS))
-for module in geometry, regression, sums:
+for module in geometry, regression, sums, nonlinear, outliers:
     for case in module.cases():
         if re.search(options.pattern, case.name):
             with jax.enable_x64("float64" in case.name):

@@ -5,9 +5,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import jaxfit
+from benchmarks import by_hand
 from benchmarks.harness import CHECKED, Case, Entry, Race, installed, jitted, on_gpu, random, torched
 
 
@@ -109,22 +109,20 @@ def gradient(fit, shape, argument):
 
 def descent(shape, steps):
     (host,) = points_and_weights(shape, weighted=False)
-    points, optimizer = jax.device_put(host), optax.sgd(0.1)
-
-    def by_hand(points):
-        def loss(line):
-            return ((points @ jnp.array([jnp.cos(line[1]), jnp.sin(line[1])]) - line[0]) ** 2).mean()
-
-        def step(carry, _):
-            value, grad = jax.value_and_grad(loss)(carry[0])
-            update, state = optimizer.update(grad, carry[1])
-            return (optax.apply_updates(carry[0], update), state), value
-
-        return jax.lax.scan(step, (jnp.ones(2), optimizer.init(jnp.ones(2))), length=steps)[1][-1]
-
+    points = jax.device_put(host)
     ours = Entry("jaxfit", lambda: jaxfit.descend_line(points, steps=steps), lambda out: out.mse)
     return Race(
-        (points,), ours, [jitted("optax on the points", jax.vmap(by_hand), points)], least_variance(host)
+        (points,),
+        ours,
+        [
+            jitted(
+                "optax on the points",
+                jax.vmap(partial(by_hand.descent, steps=steps)),
+                points,
+                answer=lambda out: out[1],
+            )
+        ],
+        least_variance(host),
     )
 
 

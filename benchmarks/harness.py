@@ -93,7 +93,7 @@ def _seconds(entry, calls):
 
 
 def _error(entry, expected):
-    found = np.asarray(entry.answer(entry.run()), float)
+    found = np.asarray(entry.answer(entry.run())).astype(float)
     if found.ndim:
         found, expected = found[: len(expected)], expected[: len(found)]
     return np.abs(found - expected).max() / np.abs(expected).max()
@@ -105,8 +105,6 @@ def measure(case, seconds):
     first_call = _seconds(race.ours, 1)
     read = jitted("read", lambda *xs: [x.sum() for x in xs], *map(jax.device_put, race.data), is_peer=False)
     errors = {entry.name: _error(entry, race.expected) for entry in [race.ours, *race.peers]}
-    if not errors[race.ours.name] <= race.tolerance:
-        raise SystemExit(f"{case.name}: jaxfit errs by {errors[race.ours.name]:.1e}")
     entries, rounds = [race.ours, read, *race.peers], 3
     times = {entry.name: [] for entry in entries}
     for _ in range(rounds):
@@ -121,6 +119,7 @@ def measure(case, seconds):
     ours, peers = ms[race.ours.name], sorted(race.peers, key=lambda entry: ms[entry.name])
     best = next((entry for entry in peers if entry.is_peer), None)
     ratio = ms[best.name] / ours if best else np.nan
+    is_right = errors[race.ours.name] <= race.tolerance
     timed = on_gpu() and case.milliseconds
     met = ours <= case.milliseconds if timed else ratio >= case.ratio
 
@@ -133,12 +132,13 @@ def measure(case, seconds):
         memory = jax.jit(race.compiled).lower(*race.data).compile().memory_analysis()
         scratch = f"{memory.temp_size_in_bytes / sum(x.nbytes for x in race.data):.2f}"
     return [
-        case.name,
+        case.name + ("" if is_right else ", WRONG"),
         f"{ms['read']:.2g}",
         f"{ours:.3g} ({errors[race.ours.name]:.0e})",
         describe(best) if best else "none installed",
         f"{ratio:.1f}",
         (f"{case.milliseconds} ms" if timed else f"{case.ratio:g}x") + ("" if met else ", missed"),
+        f"{ours * 1e6 / sum(x.nbytes for x in race.data):.2g}",
         f"{first_call - ours / 1e3:.1f}",
         scratch,
         ", ".join(describe(entry) for entry in peers if entry is not best),
@@ -152,7 +152,14 @@ COLUMNS = [
     "fastest peer",
     "ratio",
     "target",
+    "ns a byte",
     "compile, s",
     "scratch",
     "others",
 ]
+
+
+def looped(name, fn, *data, count=CHECKED, **options):
+    """A peer that takes one set at a time, timed on the first few."""
+    sets = list(zip(*(np.asarray(x[:count]) for x in data)))
+    return Entry(name, lambda: [fn(*one) for one in sets], fraction=len(sets) / len(data[0]), **options)

@@ -93,7 +93,7 @@ def fit(
     else:
         _draw_in_space(ax, inner, points[inliers], data, style)
     if isinstance(inner, Shape | AlignFit):
-        ax.set_aspect("equal")
+        ax.set_aspect("equal", "datalim" if is_flat else "box")
     return ax
 
 

@@ -47,7 +47,7 @@ def test_forty_percent_of_outliers_do_not_move_a_line(wrap):
 def test_bad_sets_are_flagged_and_padding_changes_nothing(wrap):
     points, weights = lines()
     weights[:, -10:] = 0
-    good = wrap(fit_line, points, weights=weights)
+    good = wrap(fit_line, points.copy(), weights=weights.copy())
     points[:, -10:] = np.nan
     points[5], weights[5] = np.roll(points[5], 7, 0), np.roll(weights[5], 7)
     weights[0], points[1, 0], weights[2, 0], weights[3, 0], weights[4, 1:] = 0, np.nan, -1, np.inf, 0

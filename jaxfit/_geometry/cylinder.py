@@ -15,11 +15,13 @@ from jaxfit._interface.inputs import as_points, as_weights
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._moments.axes import Axes, positive
 from jaxfit._moments.gram import Sums, weighted_sums
+from jaxfit._numerics.batches import in_parts_on_cpu
 from jaxfit._numerics.derivatives import divide, norm
 from jaxfit._numerics.eigen import complement, eigh, symmetric
-from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.loops import per_fit, per_row
 
 _DIRECTIONS, _CANDIDATES = 125, 4
+_HOPELESS = 30  # A candidate is dropped if its algebraic error is so many times the best.
 _PAIRS = [(i, j) for i in range(3) for j in range(i, 3)]
 
 
@@ -70,21 +72,46 @@ def _frame(axis: Array) -> Array:
     return jnp.vstack([complement(axis), axis])
 
 
-def _directions(count: int) -> np.ndarray:
+def _spiral(count: int) -> np.ndarray:
     """The coordinate axes, and a spiral that covers a hemisphere evenly."""
     height, turn = (np.arange(count) + 0.5) / count, np.arange(count) * np.pi * (3 - 5**0.5)
     width = np.sqrt(1 - height**2)
     return np.vstack([np.eye(3), np.stack([width * np.cos(turn), width * np.sin(turn), height], -1)])
 
 
-def _seen_along(direction: Array, axes: Axes, covariance: Array) -> tuple[Array, _Chart]:
-    """The error and the chart of Taubin's circle, from the covariance of the monomials in the principal frame."""
-    frame = _frame(direction)
-    across = np.eye(3) - jnp.outer(direction, direction)
+def _seen_along(direction: Array, axes: Axes, covariance: Array) -> tuple[Array, Array, Array]:
+    """The frame, size and covariance of the lifted circle, from that of the monomials in the principal frame."""
+    frame, across = _frame(direction), np.eye(3) - jnp.outer(direction, direction)
     size = size_of(axes.variances @ (1 - direction**2))
     square = jnp.array([across[i, j] * (1 + (i != j)) for i, j in _PAIRS]) * (0.5 / size)
     lift = jnp.block([[square, np.zeros(3)], [np.zeros((2, 6)), frame[:2]]])
-    variances, normals = eigh(lift @ symmetric(covariance) @ lift.T)
+    return frame, size, lift @ symmetric(covariance) @ lift.T
+
+
+def _rough_error(fixed: tuple[Axes, Array], direction: Array) -> Array:
+    """Taubin's error, for the circle that a regression of the first lifted coordinate gives."""
+    (square, *_), (u, xx, xy), (v, _, yy) = symmetric(_seen_along(direction, *fixed)[2])
+    det = xx * yy - xy * xy
+    a, b = yy * u - xy * v, xx * v - xy * u
+    return jnp.abs(divide(det * (square * det - a * u - b * v), det * det + a * a + b * b))
+
+
+def _promising(axes: Axes, covariance: Array) -> Array:
+    """The best of many directions, and the best that are well apart from it and from each other."""
+    # Every other one is stretched as the points are, since a long cylinder's axis must be hit more closely.
+    spiral, rank, chosen = _spiral(_DIRECTIONS), axes.status.ndim, []
+    stretch = jnp.where(np.arange(len(spiral))[:, None] % 2, jnp.sqrt(axes.variances)[..., None, :] + 1e-9, 1)
+    directions = spiral * stretch / jnp.linalg.norm(spiral * stretch, axis=-1, keepdims=True)
+    errors = per_row(_rough_error, rank, (axes, covariance), directions)
+    for _ in range(_CANDIDATES):
+        chosen.append(errors.argmin(-1))
+        errors = jnp.where(jnp.abs(jnp.asarray(spiral)[chosen[-1]] @ spiral.T) > 0.94, jnp.inf, errors)
+    return jnp.take_along_axis(directions, jnp.stack(chosen, -1)[..., None], -2)
+
+
+def _candidate(direction: Array, axes: Axes, covariance: Array) -> tuple[Array, _Chart]:
+    frame, size, lifted = _seen_along(direction, axes, covariance)
+    variances, normals = eigh(lifted)
     return jnp.abs(variances[2]), _Chart(frame @ axes.frame, Round(normals[2], size))
 
 
@@ -92,26 +119,18 @@ class _Cylinders(Family):
     result = CylinderFit
 
     def start(self, cloud: Cloud) -> Start:
-        """The best of many directions, and the best that are well apart from it. None reads the points again."""
-
         def monomials(axes: Axes, point: Array) -> Array:
             z = axes.frame @ axes.offset(point)
             return jnp.append(jnp.array([z[i] * z[j] for i, j in _PAIRS]), z)
 
-        rank, directions = cloud.table.rank, _directions(_DIRECTIONS)
+        rank = cloud.table.rank
         sums = weighted_sums(cloud.table.map(monomials, cloud.axes).weighed_against(cloud.axes.weight))
-        fixed = jax.tree.map(
-            lambda x: x[None], (cloud.axes, per_fit(Sums.mean_and_covariance, rank, sums)[1])
+        fixed = cloud.axes, per_fit(Sums.mean_and_covariance, rank, sums)[1]
+        directions = in_parts_on_cpu(_promising, fixed, rank, cloud.axes.status.size // 1024)
+        errors, charts = per_fit(
+            _candidate, rank + 1, jnp.moveaxis(directions, -2, 0), *jax.tree.map(lambda x: x[None], fixed)
         )
-        errors = per_fit(
-            lambda *xs: _seen_along(*xs)[0], rank + 1, directions.reshape(-1, *[1] * rank, 3), *fixed
-        )
-        near, chosen = jnp.asarray(np.abs(directions @ directions.T) > 0.94), []
-        for _ in range(_CANDIDATES):
-            chosen.append(jnp.argmin(errors, 0))
-            errors = jnp.where(jnp.moveaxis(near[chosen[-1]], -1, 0), jnp.inf, errors)
-        errors, charts = per_fit(_seen_along, rank + 1, jnp.asarray(directions)[jnp.array(chosen)], *fixed)
-        is_hopeless = (errors > 100 * errors[:1] + 1e-12) & has_values(cloud.axes.status)
+        is_hopeless = (errors > _HOPELESS * errors.min(0) + 1e-12) & has_values(cloud.axes.status)
         is_line = cloud.axes.variances[..., 1] <= cloud.axes.blur[..., 1] ** 2
         status = flag(flag(cloud.axes.status, is_line, Status.DEGENERATE), is_hopeless, Status.EMPTY)
         return Start(jnp.zeros((*status.shape, 5)), charts, status)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._geometry.curved import METHODS, Curved, Family, Start, as_start, plane_normal, spread
@@ -75,18 +75,21 @@ def _normal(form: Array, z: Array) -> Array:
     # The reciprocal of that length is concave and nearly straight in t, so Newton's method climbs to the root.
     squares, frame = eigh(_matrix(form) @ _matrix(form))
     along = frame @ z
-    along = jnp.where(along < 0, along - 2.0**-200, along + 2.0**-200)
-    ax, by = jnp.abs(along) * jnp.sqrt(jnp.maximum(squares, 2.0**-200))
-    c = squares[0] - squares[1]
-
-    def climb(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        t = state[0]
-        p, q = 1 / (t + c), 1 / t
-        u, v = (ax * p) ** 2, (by * q) ** 2
-        return t + (jnp.sqrt(u + v) - 1) * (u + v) / (u * p + v * q), t
-
-    least = jnp.maximum(by, jnp.sqrt(ax * ax + by * by) - c)
-    t, _ = lax.while_loop(lambda state: state[0] > state[1] * (1 + 1e-8), climb, climb(climb((least, least))))
+    squares = jnp.maximum(squares, 2.0**-200)
+    nudge = 2.0**-56 * jnp.sqrt(squares[0])
+    along += jnp.where(along < 0, -nudge, nudge)
+    c, (u, v) = squares[0] - squares[1], along * along * squares
+    high = jnp.sqrt(u + v)
+    t = jnp.maximum(jnp.sqrt(v), high - c)
+    for _ in range(6):  # It is slow only by the cusps of the evolute, so bisect the logarithm first.
+        middle = jnp.sqrt(t * high)
+        is_low = u * middle**2 + v * (middle + c) ** 2 > (middle * (middle + c)) ** 2
+        t, high = jnp.where(is_low, middle, t), jnp.where(is_low, high, middle)
+    for _ in range(4):
+        inverse = 1 / (t * (t + c))
+        p, q = t * inverse, (t + c) * inverse
+        square = u * p * p + v * q * q
+        t += (jnp.sqrt(square) - 1) * square / (u * p**3 + v * q**3)
     normal = along * jnp.array([t, t + c]) / jnp.maximum(jnp.abs(along[0]) * t, jnp.abs(along[1]) * (t + c))
     return normal * inverse_sqrt(normal @ normal) @ frame
 

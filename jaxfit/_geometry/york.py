@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxfit._geometry.line import LineFit, placement
 from jaxfit._interface.inputs import as_array, as_points, as_weights
+from jaxfit._interface.status import has_values
 from jaxfit._iterative.derivative import vary
 from jaxfit._iterative.marquardt import Minimum, Settings, minimise
 from jaxfit._iterative.objective import Objective
@@ -26,6 +27,7 @@ from jaxfit._numerics.derivatives import divide, inverse_sqrt, norm, sqrt
 from jaxfit._numerics.double import EPS, power_of_two
 from jaxfit._numerics.eigen import diagonal
 from jaxfit._numerics.loops import per_fit
+from jaxfit._numerics.queues import redo
 
 _ANGLES = np.arange(16) * np.pi / 16
 _TRIALS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], -1).round(12)
@@ -66,11 +68,9 @@ class _Chart(NamedTuple):
 
 def _variance(normal: Array, covariance: Array) -> Array:
     """Across a line. It is never quite zero, even along an error that has only one direction."""
-    return (
-        normal @ covariance @ normal
-        + 4 * EPS * (normal**2 @ diagonal(covariance))
-        + EPS**2 * diagonal(covariance).sum() * (normal @ normal)
-    )
+    (xx, xy), (_, yy), (x, y) = *covariance, normal
+    floor = EPS**2 * (x * x + y * y)
+    return (x * x * (1 + 4 * EPS) + floor) * xx + (2 * x * y) * xy + (y * y * (1 + 4 * EPS) + floor) * yy
 
 
 def _error(params: Array, chart: _Chart, row: tuple) -> tuple[Array, Array]:
@@ -97,6 +97,22 @@ def _whitened(found: Summed) -> tuple[Centred, _Chart]:
     return moments, _Chart(moments.mean, sizes * moments.scale, normal, turn, 0 * one, one)
 
 
+def _best_of_fan(objective: Objective, chart: _Chart) -> _Chart:
+    def trials(chart: _Chart, row: tuple) -> Array:
+        (z, covariance), normals = chart.point(row), _TRIALS @ jnp.array([chart.normal, chart.turn])
+        weight = 1 / jax.vmap(_variance, (0, None))(normals, covariance)
+        return jnp.array([weight, weight * (normals @ z), weight * (normals @ z) ** 2])
+
+    total, first, second = jnp.unstack(objective.mean(trials, chart), axis=-2)
+    offsets = divide(first, total)
+    best = jnp.argmin(second * (1 + 64 * EPS) - offsets * first, -1)
+    cos, sin = jnp.split(jnp.asarray(_TRIALS)[best], 2, -1)
+    normal, turn = cos * chart.normal + sin * chart.turn, cos * chart.turn - sin * chart.normal
+    return chart._replace(
+        normal=normal, turn=turn, offset=jnp.take_along_axis(offsets, best[..., None], -1)[..., 0]
+    )
+
+
 def _solve(
     points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int
 ) -> tuple[Centred, _Chart, Minimum]:
@@ -106,24 +122,9 @@ def _solve(
     objective = Objective(rows, weights, None, moments.weight, moments.status, _error)
     chart = chart._replace(noise=power_of_two(objective.mean(lambda c, row: (row[1] / c.units).sum(), chart)))
 
-    def trials(chart: _Chart, row: tuple) -> Array:
-        (z, covariance), normals = chart.point(row), _TRIALS @ jnp.array([chart.normal, chart.turn])
-        weight = 1 / jax.vmap(_variance, (0, None))(normals, covariance)
-        return jnp.array([weight, weight * (normals @ z), weight * (normals @ z) ** 2])
-
-    def best(chart: _Chart, sums: Array) -> _Chart:
-        offsets = divide(sums[1], sums[0])
-        costs = sums[2] - offsets * sums[1] + 64 * EPS * sums[2]
-        least, (cos, sin, offset) = jnp.inf, (1, 0, 0)
-        for cost, *trial in zip(costs, *_TRIALS.T, offsets):
-            least, cos, sin, offset = jnp.where(
-                cost < least, jnp.array([cost, *trial]), jnp.array([least, cos, sin, offset])
-            )
-        normal, turn = cos * chart.normal + sin * chart.turn, cos * chart.turn - sin * chart.normal
-        return chart._replace(normal=normal, turn=turn, offset=offset)
-
-    # Where errors differ, the cost can have several minima. Descend from the best of a fan of lines.
-    chart = per_fit(best, table.rank, chart, objective.mean(trials, chart))
+    # Errors that rival the spread can give the cost several minima. Then descend from the best of a fan of lines.
+    is_blurred = (chart.noise > 1 / 2) | (jnp.abs(chart.normal[..., 1]) < 2)
+    chart = redo(is_blurred & has_values(moments.status), _best_of_fan, (objective, chart), chart)
     settings = Settings(steps, points.dtype == np.float64, damping=1e-6, reach=1.0)
     found = minimise(
         dataclasses.replace(objective, shared=chart), jnp.zeros((1,) * table.rank + (2,)), settings

@@ -174,9 +174,7 @@ def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, sett
     stride = following - source
     ratio, drift = divide(stride, source), jnp.abs(divide(source, start, 1.0))
     by_ratio = (old.steps > 30) & ((drift < 1e-4) | (drift > 1e4)) & (jnp.abs(ratio) < 5) & (source != 0)
-    following = jnp.where(
-        by_ratio & (settings.reach == 0), _clipped(source * jnp.exp(ratio), bounds), following
-    )
+    following = jnp.where(by_ratio & (settings.reach == 0), _clipped(source * _exp(ratio), bounds), following)
 
     # One last step is taken unchecked. It shrinks the error about as much as the one before.
     left = promise * jnp.clip(divide(promise, jnp.where(is_first, 0, old.promise), 1.0), 1e-3, 1)
@@ -230,6 +228,12 @@ def _finished(search: _Search, bounds: Bounds, settings: Settings) -> Minimum:
     # Derivatives leave out what is not determined.
     found = params, cost, jnp.where(is_loose, best.root(1e-6, free), root), free, search.steps
     return Minimum(*(jnp.where(alive, x, 0) for x in found), status)
+
+
+def _exp(x: Array) -> Array:
+    """Roughly, for `abs(x) < 5`. XLA's own would keep the whole step from being vectorised."""
+    s = x / 16
+    return (1 + s * (1 + s * (1 / 2 + s / 6))) ** 16
 
 
 def _size(point: _Point, settings: Settings) -> Array:

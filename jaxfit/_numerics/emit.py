@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._numerics.batches import batch_shape, in_chunks, vectorized
+from jaxfit._numerics.program import Program, Scalar
 from jaxfit._numerics.rules import Function
-from jaxfit._numerics.unroll import Scalar, TooLarge, Unrolled
+from jaxfit._numerics.unroll import TooLarge, Unrolled
 
 Shape = tuple[int, ...]
 
@@ -20,6 +21,7 @@ _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of mo
 _LONGEST_SUM = 1000  # Beyond so many steps for each row, a sum is better left to vector arithmetic.
 _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
 _DEEP = 8  # It may store the links of a longer chain of steps, so long sets then go in chunks.
+_WORTH_STORING = 12  # Steps for each row, beyond the cost of the storing itself.
 _WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
 _BLOCK = 512  # Longer sums go block by block, so that their rounding error does not grow with their length.
 _SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
@@ -34,18 +36,19 @@ def emit(
     full = jnp.broadcast_shapes(batch_shape(operands, len(leads[0])), *leads)
     rank, summed = len(full), [tuple(i for i, n in enumerate(full) if lead[i] != n) for lead in leads]
     try:
-        program = Unrolled(traced)
+        unrolled = Unrolled(traced)
     except TooLarge:
         return _by_vmap(fn, operands, full, summed)
+    program = unrolled.program
     is_long, sums_rows = len(program.steps) > _LONG, (rank - 1,) in summed
     is_narrow = max(len(program.arguments), len(program.results)) < _MOST_OPERANDS
     if len(program.steps) > _LONGEST_SUM if sums_rows else not is_narrow:
         return _by_vmap(fn, operands, full, summed)
 
-    source = {x: (array, i) for array, xs in zip(operands, program.inputs) for i, x in enumerate(xs.flat)}
+    source = {x: (array, i) for array, xs in zip(operands, unrolled.inputs) for i, x in enumerate(xs.flat)}
     arguments = [_entry(*source[x], rank) for x in program.arguments]
     over_rows = any(x.size > 1 and x.shape[-1] != full[-1] for x in arguments)
-    if over_rows and max(x.size for x in program.outputs) > _WIDEST_ROW and not sums_rows:
+    if over_rows and max(x.size for x in unrolled.outputs) > _WIDEST_ROW and not sums_rows:
         return _by_vmap(fn, operands, full, summed)
     # A loop of its own stores every output and takes microseconds to start, which a few steps on each row,
     # or on a single fit, do not repay.
@@ -67,7 +70,7 @@ def emit(
         entries = [x if x.shape == lead else x.sum(axes, x.dtype, keepdims=True) for x in entries]
         return _joined(entries, lead, aval, by_choice=over_rows and not axes and not pays)
 
-    return list(map(assemble, program.outputs, summed, leads, traced.out_avals))
+    return list(map(assemble, unrolled.outputs, summed, leads, traced.out_avals))
 
 
 def _by_vmap(fn: Function, operands: Sequence[Array], full: Shape, summed: Sequence[Shape]) -> list[Array]:
@@ -107,16 +110,27 @@ def _joined(entries: Sequence[Array], lead: Shape, aval: Any, by_choice: bool) -
     return joined.reshape(lead + aval.shape)
 
 
-def _row_sums(program: Unrolled, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
+def _row_sums(program: Program, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
+    """On a CPU, a sum is a scalar loop. So costly factors of its terms are stored by a vector loop first."""
+    factors, cost = program.factors(
+        [x for x, array in zip(program.arguments, arguments) if array.shape[-1] > 1]
+    )
+    if platform != "cpu" or cost < 4 * len(factors) + _WORTH_STORING or math.prod(full) < _BLOCK:
+        factors = []
+    first, rest = program.part(factors), program.part(program.results, factors)
+
     def sums(arguments: Sequence[Array], rows: Array) -> list[Array]:
-        return [x[..., None] for x in _fused_sum(program, arguments, rows.shape, platform)]
+        values = dict(zip(program.arguments, arguments))
+        if factors:
+            values.update(zip(factors, _one_loop(first, [values[x] for x in first.arguments], rows.shape)))
+        return [
+            x[..., None] for x in _fused_sum(rest, [values[x] for x in rest.arguments], rows.shape, platform)
+        ]
 
     args = arguments, jnp.zeros(full, bool)
-    return (
-        in_chunks(sums, args, len(full) - 1, 4)
-        if full[-1] > 2 * _BLOCK and program.depth() > _DEEP
-        else sums(*args)
-    )
+    if factors or (full[-1] > 2 * _BLOCK and program.depth() > _DEEP):
+        return in_chunks(sums, args, len(full) - 1, max(len(factors), 4))
+    return sums(*args)
 
 
 def _fused_sum(terms: Function, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
@@ -148,7 +162,7 @@ def _reduce(terms: list[Array], platform: str) -> list[Array]:
     return [total.astype(x.dtype) for total, x in zip(sums, terms)]
 
 
-def _one_loop(program: Unrolled, arguments: Sequence[Array], full: Shape) -> list[Array]:
+def _one_loop(program: Program, arguments: Sequence[Array], full: Shape) -> list[Array]:
     """Run the program as the body of a reduction, the only loop with many outputs that XLA builds on CPU.
 
     Left alone, XLA gives each output and each square root a loop of its own, and is five times slower.

@@ -9,10 +9,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.extend.core import Literal, primitives
+
+from jaxfit._numerics.program import Program, Scalar
 
 _LARGEST_ARRAY = 400
 _MOST_STEPS = 3000  # About a second of compilation.
@@ -71,13 +71,6 @@ class TooLarge(Exception):
     """The function has a large array, many steps, or a step that is not plain arithmetic."""
 
 
-class Scalar:
-    """An input, or one step of arithmetic on earlier scalars and constants."""
-
-    def __init__(self, dtype: np.dtype, primitive: Any = None, args: tuple = (), params: tuple = ()) -> None:
-        self.dtype, self.primitive, self.args, self.params = dtype, primitive, args, params
-
-
 class Unrolled:
     """A traced function as steps on scalars. `inputs` and `outputs` are NumPy arrays of `Scalar`s."""
 
@@ -87,36 +80,11 @@ class Unrolled:
             _elementwise(lambda _, a=a: Scalar(a.dtype), np.empty(_small(a))) for a in traced.in_avals
         ]
         self.outputs = self._call(traced, self.inputs)
-        self.results = list(
-            dict.fromkeys(x for out in self.outputs for x in out.flat if isinstance(x, Scalar))
-        )
-        """The distinct scalars of the outputs."""
-        live = set(self.results)
-        for step in reversed(self._steps.values()):
-            if step in live:
-                live.update(x for x in step.args if isinstance(x, Scalar))
-        self.steps = [step for step in self._steps.values() if step in live]
-        self.arguments = [x for array in self.inputs for x in array.flat if x in live]
-        """The scalars of the inputs that the outputs depend on."""
-        if len(self.steps) > _MOST_STEPS:
+        results = dict.fromkeys(x for out in self.outputs for x in out.flat if isinstance(x, Scalar))
+        arguments = [x for array in self.inputs for x in array.flat]
+        self.program = Program(arguments, [*self._steps.values()], []).part([*results])
+        if len(self.program.steps) > _MOST_STEPS:
             raise TooLarge
-
-    def __call__(self, arguments: Sequence[Array]) -> list[Array]:
-        """The `results`, from values of the `arguments` that broadcast together."""
-        values = dict(zip(self.arguments, arguments))
-        for step in self.steps:
-            args = [values[x] if isinstance(x, Scalar) else x for x in step.args]
-            if step.primitive.name == "select_n" and any(map(np.ndim, args)):
-                args = jnp.broadcast_arrays(*args)
-            values[step] = step.primitive.bind(*args, **dict(step.params))
-        return [values[x] for x in self.results]
-
-    def depth(self) -> int:
-        """The length of the longest chain of steps."""
-        depths: dict[Scalar, int] = {}
-        for step in self.steps:
-            depths[step] = 1 + max(depths.get(x, 0) for x in step.args)
-        return max(depths.values(), default=0)
 
     def _call(self, traced: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
         def read(var: Any) -> np.ndarray:

@@ -113,7 +113,10 @@ class _State(NamedTuple):
     fit: Fit
     distances: Array
     """From which the fit's weights came."""
+    last: Array
+    """From the fit."""
     following: Array
+    """For the next weights."""
     steps: Array
     is_settled: Array
     is_busy: Array
@@ -158,13 +161,16 @@ def _solve(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) 
             + (_TOLERANCE[wrapped.dtype] * scale + 256 * EPS / eps * scaling.floor)[..., None]
         )
         is_settled = ((jnp.abs(distances - old.following) <= allowed) | (wrapped.prior() == 0)).all(-1)
-        # The median can flip between two rows for ever, unless the steps are shortened.
-        following = jnp.where(
-            (old.steps > 30)[..., None] & (loss != "l1"), (distances + old.following) / 2, distances
-        )
+        if loss == "l1":  # It creeps along edges that are nearly flat, unless it has momentum.
+            slow = distances * jnp.clip(divide(distances, old.last, 1.0), 0.5, 2) ** 0.9
+        else:  # The median can flip between two rows for ever, unless the steps are shortened.
+            slow = (distances + old.following) / 2
+        following = jnp.where((old.steps > 20)[..., None], slow, distances)
         is_busy = ~is_settled & has_values(fit.status) & (old.steps < _STEPS)
         return select(
-            old.is_busy, _State(fit, old.following, following, old.steps + 1, is_settled, is_busy), old
+            old.is_busy,
+            _State(fit, old.following, distances, following, old.steps + 1, is_settled, is_busy),
+            old,
         )
 
     first = _least_median(wrapped, size) if start is None else wrapped.distances(start._opened())
@@ -172,7 +178,7 @@ def _solve(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) 
     state = iterate(
         step,
         lambda state: state.is_busy,
-        _State(blank, first, first, zero, zero > 0, zero == 0),
+        _State(blank, first, first, first, zero, zero > 0, zero == 0),
         (wrapped, scaling),
         wrapped.length,
     )

@@ -1,0 +1,125 @@
+"""The obvious JAX code for one set, which users would `vmap`. Each takes the data, then weights or `None`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+
+def mean(x, w):
+    return jnp.average(x, 0, w)
+
+
+def covariance(x, w):
+    x = x - mean(x, w)
+    return x.T @ x / len(x) if w is None else (x.T * w) @ x / w.sum()
+
+
+def marquardt(errors, params, w, steps):
+    """A fixed number of damped steps. Returns the parameters and their mean squared error."""
+
+    def step(carry, _):
+        params, damping, cost = carry
+        jacobian = jax.jacfwd(errors)(params)
+        weighted = jacobian.T if w is None else jacobian.T * w
+        normal = weighted @ jacobian
+        trial = params - jnp.linalg.solve(
+            normal + damping * jnp.diag(jnp.diag(normal)), weighted @ errors(params)
+        )
+        new = mean(errors(trial) ** 2, w)
+        return (
+            jnp.where(new < cost, trial, params),
+            damping * jnp.where(new < cost, 0.1, 10),
+            jnp.fmin(new, cost),
+        ), None
+
+    cost = mean(errors(params) ** 2, w)
+    return jax.lax.scan(step, (params, 1e-3 + 0 * cost, cost), length=steps)[0][::2]
+
+
+def descent(points, w=None, steps=30):
+    """Gradient descent on a line's `(r, theta)`."""
+    optimizer, start = optax.sgd(0.1), jnp.ones(2, points.dtype)
+
+    def loss(line):
+        return mean((points @ jnp.array([jnp.cos(line[1]), jnp.sin(line[1])]) - line[0]) ** 2, w)
+
+    def step(carry, _):
+        update, state = optimizer.update(jax.grad(loss)(carry[0]), carry[1])
+        return (optax.apply_updates(carry[0], update), state), None
+
+    line = jax.lax.scan(step, (start, optimizer.init(start)), length=steps)[0][0]
+    return line, loss(line)
+
+
+def sphere(points, w=None, steps=3):
+    """Taubin's fit, and then steps on the distances."""
+    z = points - mean(points, w)
+    squares = (z * z).sum(-1)
+    size = 2 * jnp.sqrt(mean(squares, w))
+    a, *b = jnp.linalg.eigh(covariance(jnp.column_stack([squares / size, z]), w))[1][:, 0]
+    center = -jnp.array(b) * size / (2 * a)
+    start = jnp.append(center, jnp.sqrt(center @ center + size**2 / 4))
+    return marquardt(lambda p: jnp.linalg.norm(z - p[:-1], axis=-1) - p[-1], start, w, steps)
+
+
+def ellipse(points, w=None, steps=4):
+    """The least singular vector of the conic's design, and then steps on the distances, by Newton on angles."""
+    x, y = (points - mean(points, w)).T
+    design = jnp.stack([x * x, x * y, y * y, x, y], -1)
+    a, b, c, *linear = conic = jnp.linalg.eigh(covariance(design, w))[1][:, 0]
+    quadric = jnp.array([[a, b / 2], [b / 2, c]])
+    center = jnp.linalg.solve(quadric, -jnp.array(linear) / 2)
+    values, axes = jnp.linalg.eigh(quadric / (mean(design @ conic, w) + center @ quadric @ center))
+
+    def errors(p):
+        cos, sin, (a, b) = jnp.cos(p[4]), jnp.sin(p[4]), p[2:4]
+        u, v = cos * (x - p[0]) + sin * (y - p[1]), cos * (y - p[1]) - sin * (x - p[0])
+        t = jnp.arctan2(a * v, b * u)
+        for _ in range(2):
+            cos, sin = jnp.cos(t), jnp.sin(t)
+            gap = a * a - b * b
+            t -= (gap * cos * sin - u * a * sin + v * b * cos) / (
+                gap * (cos**2 - sin**2) - u * a * cos - v * b * sin
+            )
+        cos, sin = jnp.cos(t := jax.lax.stop_gradient(t)), jnp.sin(t)
+        return ((u - a * cos) * b * cos + (v - b * sin) * a * sin) / jnp.hypot(b * cos, a * sin)
+
+    return marquardt(
+        errors, jnp.hstack([center, values**-0.5, jnp.arctan2(axes[1, 0], axes[0, 0])]), w, steps
+    )
+
+
+def cylinder(points, w=None, steps=10):
+    """From each principal axis."""
+    z = (points - mean(points, w)) @ jnp.linalg.eigh(covariance(points, w))[1]
+
+    def along(z):
+        def errors(p):
+            axis, offsets = jnp.append(p[3:], 1), z - jnp.append(p[:2], 0)
+            return jnp.linalg.norm(jnp.cross(offsets, axis), axis=-1) / jnp.linalg.norm(axis) - p[2]
+
+        return marquardt(errors, jnp.pad(sphere(z[:, :2], w, 0)[0], (0, 2)), w, steps)
+
+    params, costs = jax.vmap(along)(jnp.stack([jnp.roll(z, k, -1) for k in range(3)]))
+    return params[jnp.nanargmin(costs)], jnp.nanmin(costs)
+
+
+def york(points, sigma, w=None, steps=5):
+    """York's iteration on the slope. Returns it, and its mean square weighted deviation."""
+    (x, y), (vx, vy) = points.T, sigma.T**2 / (1 if w is None else w + np.float32(1e-12))
+    slope = covariance(points, w)[0, 1] / covariance(points, w)[0, 0]
+    for _ in range(steps):
+        weight = 1 / (vy + slope**2 * vx)
+        u, v = x - mean(x, weight), y - mean(y, weight)
+        lever = weight * weight * (u * vy + slope * v * vx)
+        slope = (lever * v).sum() / (lever * u).sum()
+    return slope, (weight * (v - slope * u) ** 2).sum() / (len(x) - 2)
+
+
+def align(source, target, w=None):
+    """Kabsch's rotation, and its mean squared error."""
+    a, b = source - mean(source, w), target - mean(target, w)
+    u, _, v = jnp.linalg.svd((b.T if w is None else b.T * w) @ a, full_matrices=False)
+    rotation = u.at[:, -1].multiply(jnp.linalg.det(u @ v)) @ v
+    return rotation, mean(((b - a @ rotation.T) ** 2).sum(-1), w)

@@ -93,12 +93,13 @@ def least_variance(fit):
     return fit.variances[..., -1]
 
 
+DESCEND = partial(jaxfit.descend_line, steps=30)
 EIGH = {"JAX eigh": by_eigh}
 KINDS = {
     "line": Kind(cloud, jaxfit.fit_line, mse, EIGH | {"jnp formula": by_formula}),
     "descent": Kind(
         cloud,
-        partial(jaxfit.descend_line, steps=30),
+        DESCEND,
         mse,
         EIGH | {"optax on the points": by_hand.descent},
         cost=4,
@@ -184,12 +185,12 @@ def race(kind, size, dtype, weighting, call):
         )
         expected = first_sets(exact if call == "grad" else exact[1])
     fit, args = (
-        as_called(jax.vmap(kind.fit) if call == "vmap" else kind.fit, kind.answer),
+        as_called(jax.jit(jax.vmap(kind.fit)) if call == "vmap" else kind.fit, kind.answer),
         host if call == "NumPy" else data,
     )
     ours, theirs = ((lambda out: out,) * 2) if call == "grad" else (kind.answer, nonlinear.second)
     peers = [
-        Entry(name, partial(jax.jit(over_sets(peer)), *args), theirs) for name, peer in kind.peers.items()
+        Entry(name, partial(jax.jit(over_sets(peer)), *args), theirs, is_peer=(name, kind.fit) != ("JAX eigh", DESCEND)) for name, peer in kind.peers.items()
     ]
     tolerance = 1e-2 if call == "grad" and dtype == jnp.bfloat16 else 1e-4
     return Race(

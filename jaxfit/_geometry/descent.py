@@ -58,7 +58,7 @@ def descend_line(
     Args:
         points: `(..., n, 2)`, or their `Moments`.
         weights: `(..., n)` factors of the squared distances, or a boolean mask.
-        optimizer: by default `optax.sgd(1.0)`. Each new optimiser object compiles anew.
+        optimizer: by default `optax.sgd(1.0)`. A new learning rate compiles anew.
         start: `(r, theta)`, each `(...)`. By default, the better of the horizontal and the vertical line
             through the centroid.
         steps: how many steps to take.

@@ -1,0 +1,11 @@
+project = "jaxfit"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme = "furo"
+html_title = "jaxfit"
+default_role = "code"
+myst_heading_anchors = 3
+autodoc_typehints = "none"
+autodoc_member_order = "groupwise"
+autodoc_default_options = {"members": True, "inherited-members": "int", "undoc-members": True}
+autodoc_class_signature = "separated"
+autodoc_default_options["exclude-members"] = "__init__, __new__"

@@ -90,8 +90,8 @@ def ellipse(points, w=None, steps=4):
     )
 
 
-def cylinder(points, w=None, steps=10):
-    """From each principal axis."""
+def cylinder(points, w=None, steps=10, more=0):
+    """From each principal axis, and so many `more` random directions."""
     z = (points - mean(points, w)) @ jnp.linalg.eigh(covariance(points, w))[1]
 
     def along(z):
@@ -101,7 +101,10 @@ def cylinder(points, w=None, steps=10):
 
         return marquardt(errors, jnp.pad(sphere(z[:, :2], w, 0)[0], (0, 2)), w, steps)
 
-    params, costs = jax.vmap(along)(jnp.stack([jnp.roll(z, k, -1) for k in range(3)]))
+    turns = np.linalg.qr(np.random.default_rng(0).standard_normal((more, 3, 3)))[0]
+    params, costs = jax.vmap(along)(
+        jnp.stack([*(jnp.roll(z, k, -1) for k in range(3)), *(z @ turn for turn in turns)])
+    )
     return params[jnp.nanargmin(costs)], jnp.nanmin(costs)
 
 

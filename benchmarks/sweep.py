@@ -132,7 +132,7 @@ KINDS = {
     "circle": shape("circle", (2, 2), 4, by_hand.sphere),
     "sphere": shape("sphere", (3, 6), 4),
     "ellipse": shape("ellipse", (2, 2), 16),
-    "cylinder": shape("cylinder", (3, 3), 32),
+    "cylinder": shape("cylinder", (3, 3), 32)._replace(converged={"steps": 40, "more": 9}),
     "york": Kind(
         lambda *size: nonlinear.with_errors(*size[:2]),
         lambda p, s, w: jaxfit.fit_york(p, w, sigma=s),
@@ -190,7 +190,13 @@ def race(kind, size, dtype, weighting, call):
     )
     ours, theirs = ((lambda out: out,) * 2) if call == "grad" else (kind.answer, nonlinear.second)
     peers = [
-        Entry(name, partial(jax.jit(over_sets(peer)), *args), theirs, is_peer=(name, kind.fit) != ("JAX eigh", DESCEND)) for name, peer in kind.peers.items()
+        Entry(
+            name,
+            partial(jax.jit(over_sets(peer)), *args),
+            theirs,
+            is_peer=(name, kind.fit) != ("JAX eigh", DESCEND),
+        )
+        for name, peer in kind.peers.items()
     ]
     tolerance = 1e-2 if call == "grad" and dtype == jnp.bfloat16 else 1e-4
     return Race(

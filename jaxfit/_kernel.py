@@ -23,7 +23,7 @@ from jaxfit._result import is_result
 
 _FLOAT64 = np.dtype(np.float64)
 # A solver's scratch rivals the size of short sets. On a CPU, it is reused for one part of them after another.
-_SHORT, _AT_ONCE = 128, 2**20
+_SHORT, _AT_ONCE, _MOST_FITS = 128, 2**20, 2**14
 
 
 class Argument(NamedTuple):
@@ -161,10 +161,9 @@ class Kernel:
 
         def in_parts(*args: Any) -> Any:
             numbers = sum(x.size for x in jax.tree.leaves(args))
-            short = numbers <= _SHORT * math.prod(batch_shape(args, batch_rank(args)))
-            return in_parts_on_cpu(
-                closed(self.run), args, batch_rank(args), numbers // _AT_ONCE if short else 1
-            )
+            count = math.prod(batch_shape(args, batch_rank(args)))
+            parts = max(numbers // _AT_ONCE, count // _MOST_FITS) if numbers <= _SHORT * count else 1
+            return in_parts_on_cpu(closed(self.run), args, batch_rank(args), parts)
 
         def spread(fn: Function, *solution: bool) -> Function:
             return lambda *args: on_shards(

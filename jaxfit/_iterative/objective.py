@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._interface.status import has_values
-from jaxfit._moments.gram import NARROW
 from jaxfit._numerics.batches import vectorized
 from jaxfit._numerics.derivatives import divide, gate, is_finite, known
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
-from jaxfit._numerics.loops import per_row, sum_rows
+from jaxfit._numerics.loops import NARROW, per_row, sum_rows
 from jaxfit._numerics.rules import Function
 
 Noise = Callable[[Array, Array], tuple[Array, Any]]

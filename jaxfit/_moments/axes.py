@@ -131,11 +131,6 @@ def _all_but_last_step(found: Summed, table: Source) -> Partial:
         triangle = from_scratch(offsets, jnp.full_like(rough.mean, 2), centred=True)
         _, deviations, frame = svd(jnp.where(expand(has_values(rough.status), triangle), triangle, 0))
         variances = jnp.where(expand(diagonal(matrix).sum(-1) > 0, deviations), deviations**2, 0)
-    order = jnp.argsort(-variances)
-    frame, variances = (
-        jnp.take_along_axis(frame, order[..., None], -2),
-        jnp.take_along_axis(variances, order, -1),
-    )
     return Partial(judged, rough._replace(frame=frame, variances=variances), eps)
 
 

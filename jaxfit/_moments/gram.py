@@ -12,8 +12,8 @@ from jaxfit._numerics.batches import in_chunks, vectorized
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
+from jaxfit._numerics.loops import NARROW
 
-NARROW = 13  # More columns have too many products for one fused loop, and go to a matrix product.
 _BLOCK = 1024  # On a CPU, a batch of products of this length is faster than one long one.
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxfit._interface.status import has_values
 from jaxfit._numerics.batches import batch_shape
 from jaxfit._numerics.derivatives import divide, gate
-from jaxfit._numerics.loops import cores, sum_rows
+from jaxfit._numerics.loops import cores, sum_outer, sum_rows
 from jaxfit._numerics.rules import Function
 
 
@@ -95,7 +95,7 @@ class Table:
         derivative in that weight, and no NaN flows back.
         """
 
-        def term(fixed: tuple, data: Any, w: Array | None) -> Array:
+        def term(fixed: tuple, data: Any, w: Array | None) -> tuple[Array, Array]:
             shared, own, inverse, keep = fixed
             if w is not None:
                 row = lax.stop_gradient(self.row(own, data))
@@ -104,10 +104,10 @@ class Table:
             moves = keep if self.is_smooth or w is None else keep & (w > 0)
             row = self.row(*gate(moves, (own, data)))
             u, v = pair(shared, jnp.where(keep, row if moves is keep else gate(moves, row), 0))
-            return jnp.outer(jnp.where(keep, inverse if w is None else inverse * w, 0) * u, v)
+            return jnp.where(keep, inverse if w is None else inverse * w, 0) * u, v
 
         fixed = shared, self.shared, divide(1, weight), has_values(status)
-        return sum_rows(term, self.rank, fixed, self.data, self.weights)
+        return sum_outer(term, self.rank, fixed, self.data, self.weights)
 
 
 def weighed(row: Array, weight: Array | None) -> tuple[Array, Array]:

@@ -19,6 +19,9 @@ from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.emit import Shape, emit
 from jaxfit._numerics.rules import Function, only, pull_back, push_forward
 
+NARROW = 13
+"""More columns have too many products for one fused loop, and go to a matrix product."""
+
 # Operands broadcast over their `rank` leading axes. Each output has its own leading shape in `leads`, and
 # is summed over the axes where that is one. So the transpose of a loop is another loop.
 _loop_p = Primitive("loop")
@@ -40,6 +43,15 @@ def sum_rows(fn: Function, rank: int, shared: Any, *rows: Any) -> Any:
     args = jax.tree.map(lambda x: jnp.expand_dims(x, rank), shared), *rows
     sums = _loop(fn, args, rank + 1, (*batch_shape(args, rank), 1))
     return across_devices(lax.psum, jax.tree.map(lambda x: x.squeeze(rank), sums))
+
+
+def sum_outer(fn: Function, rank: int, shared: Any, *rows: Any) -> Array:
+    """`sum_rows` of the outer product of the two vectors that `fn` gives."""
+    u, v = jax.eval_shape(fn, cores(shared, rank), *cores(rows, rank + 1))
+    if min(u.size, v.size) <= NARROW:
+        return sum_rows(lambda *xs: jnp.outer(*fn(*xs)), rank, shared, *rows)
+    u, v = per_row(fn, rank, shared, *rows)
+    return across_devices(lax.psum, u.mT @ v)
 
 
 def _loop(fn: Function, args: tuple, rank: int, lead: Shape) -> Any:

@@ -7,18 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_CHEAP = {
-    "add",
-    "and",
-    "convert_element_type",
-    "gt",
-    "integer_pow",
-    "mul",
-    "neg",
-    "select_n",
-    "square",
-    "sub",
-}
+FUNCTIONS = {"acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "digamma"}
+FUNCTIONS |= {"erfc", "exp", "exp2", "expm1", "lgamma", "log", "log1p", "logistic", "pow", "sin"}
+FUNCTIONS |= {"erf", "sinh", "tan", "tanh"}
 
 
 class Scalar:
@@ -29,8 +20,10 @@ class Scalar:
         self.sources = [x for x in args if isinstance(x, Scalar)]
 
     @property
-    def is_cheap(self) -> bool:
-        return self.primitive is not None and self.primitive.name in _CHEAP
+    def cost(self) -> int:
+        """Roughly, in products."""
+        name = self.primitive.name
+        return 24 if name in FUNCTIONS else 6 if name in ("div", "sqrt", "rsqrt") else 1
 
 
 class Program(NamedTuple):
@@ -81,10 +74,10 @@ class Program(NamedTuple):
         def stored(xs: Sequence[Scalar]) -> set[Scalar]:
             return {x for x in xs if x in moving and x not in varying}
 
-        is_product = [x.is_cheap and x.primitive.name == "mul" for x in self.results]
+        is_product = [x.primitive is not None and x.primitive.name == "mul" for x in self.results]
         front = stored([y for x, flag in zip(self.results, is_product) for y in (x.sources if flag else [x])])
         for step in reversed(self.steps):
-            if step in front and step.is_cheap and stored(step.sources) <= front:
+            if step in front and step.cost == 1 and stored(step.sources) <= front:
                 front.remove(step)
         factors = [x for x in self.steps if x in front]
-        return factors, sum(1 if x.is_cheap else 4 for x in self.part(factors).steps if x in moving)
+        return factors, sum(x.cost for x in self.part(factors).steps if x in moving)

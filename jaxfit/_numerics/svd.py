@@ -21,15 +21,16 @@ Decomposition = tuple[Array, Array, Array]
 
 
 def svd(matrices: Array, symmetric: bool = False) -> Decomposition:
-    """`u`, `s` and `v` with `matrix @ v[k] = s[k] * u[k]`, in no set order. Not differentiable.
+    """`u`, `s` and `v` with `matrix @ v[k] = s[k] * u[k]`, and `s` descending. Not differentiable.
 
-    The matrices are finite, of norm near one. If they are `symmetric`, this is their eigendecomposition.
+    The matrices are finite, of norm near one. If they are `symmetric` and positive semidefinite, this is
+    their eigendecomposition.
     """
 
     def by_library(matrices: Array) -> Decomposition:
         if symmetric:
-            values, vectors = jnp.linalg.eigh(matrices)
-            return vectors.mT * jnp.where(values < 0, -1, 1)[..., None], jnp.abs(values), vectors.mT
+            values, vectors = (x[..., ::-1] for x in jnp.linalg.eigh(matrices))
+            return vectors.mT, jnp.maximum(values, 0), vectors.mT
         u, s, v = jnp.linalg.svd(matrices)
         return u.mT, s, v
 
@@ -70,7 +71,12 @@ def jacobi(matrices: Array) -> Decomposition:
     def finish(packed: Any) -> Decomposition:
         image, v = jnp.split(jnp.asarray(packed).reshape(order, 2 * order), 2, 1)
         s = jnp.sqrt((image * image).sum(1))
-        return image * divide(1, s)[:, None], s, v
+        # Sorted by a product with a permutation, since XLA's own sort is slow on short rows.
+        ahead = jnp.where(np.tri(order, k=-1, dtype=bool), s >= s[:, None], s > s[:, None]).sum(
+            1, dtype=float
+        )
+        place = (ahead == np.arange(float(order))[:, None]).astype(float)
+        return place @ (image * divide(1, s)[:, None]), place @ s, place @ v
 
     start = (
         per_fit(lambda a: pack(jnp.hstack([a.T, np.eye(order)])), rank, matrices),

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal, primitives
 
-from jaxfit._numerics.program import Program, Scalar
+from jaxfit._numerics.program import FUNCTIONS, Program, Scalar
 
 _LARGEST_ARRAY = 400
 _MOST_STEPS = 3000  # About a second of compilation.
@@ -21,11 +21,9 @@ _FOLDED = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
 }
 _FOLDED |= {"and": operator.and_, "or": operator.or_, "not": operator.invert}
-_ARITHMETIC = """abs ceil clamp convert_element_type bitcast_convert_type div floor is_finite max min reduce_precision
-    rem round select_n sign square xor"""
-_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma erf erfc exp exp2 expm1 integer_pow lgamma
-    log log1p logistic pow rsqrt sin sinh sqrt tan tanh"""
-ELEMENTWISE = {*_FOLDED, *_ARITHMETIC.split(), *_FUNCTIONS.split()}
+ELEMENTWISE = {*_FOLDED, *FUNCTIONS, "abs", "bitcast_convert_type", "ceil", "clamp", "convert_element_type"}
+ELEMENTWISE |= {"div", "floor", "integer_pow", "is_finite", "max", "min", "reduce_precision", "rem", "round"}
+ELEMENTWISE |= {"rsqrt", "select_n", "sign", "sqrt", "square", "xor"}
 _REDUCTIONS = {"sum": "add", "max": "max", "min": "min", "and": "and", "or": "or"}
 
 

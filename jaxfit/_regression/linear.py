@@ -95,7 +95,7 @@ def _of_root(fit: LinearFit) -> Array:
         apart = jnp.abs(values[:, None] - values) > 1e-9 * (values[:, None] + values)
         turned = vectors @ root
         squares = diagonal(decouple(known(values**2 * np.eye(n), turned @ turned.T), apart)[1])
-        kept = (values[:, None] < values).sum(1) < fit.rank - fit._bordered
+        kept = np.arange(n) < fit.rank - fit._bordered
         shrunk = 1 if fit._ridge is None else 1 - fit._ridge * unit * unit * squares
         return sqrt(fit._summary[0]) * sqrt(divide(shrunk, jnp.where(kept, squares, 0))) / unit
 

@@ -1,6 +1,7 @@
 """Reveal the rank of a problem by an SVD or an eigendecomposition, and find its shortest solution."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxfit._numerics.derivatives import divide
@@ -67,11 +68,9 @@ def minimum_norm(system: System, triangle: Array | None, settings: Settings) -> 
         left: Array,
         rank: Array,
         u: Array,
-        s: Array,
     ) -> Solution:
         scale = system.scale[:-1] / system.scale[:-1].max()
-        place = (s[:, None] < s).sum(1, dtype=float)
-        basis = jnp.where((place < len(s) - rank)[:, None], u, 0)
+        basis = jnp.where(np.arange(float(len(u)))[:, None] < len(u) - rank, u, 0)
         shortest = root - (scale * basis).T @ (basis / scale) @ root
         moved = shortest - root  # Along a true null space, this changes no prediction.
         if triangle is None:
@@ -88,4 +87,4 @@ def minimum_norm(system: System, triangle: Array | None, settings: Settings) -> 
 
     rank = system.status.ndim
     *solved, null = per_fit(null_vectors, rank, system, triangle, *decomposed(system, triangle))
-    return per_fit(projected, rank, system, triangle, *solved, *svd(null)[:2])
+    return per_fit(projected, rank, system, triangle, *solved, svd(null)[0])

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._interface.status import has_values
-from jaxfit._numerics.batches import in_loop, select
+from jaxfit._moments.table import weighed
+from jaxfit._numerics.batches import in_chunks, in_loop, select
 from jaxfit._numerics.derivatives import divide
+from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.double import EPS, Double, hstack, power_of_two
 from jaxfit._numerics.loops import per_fit, sum_rows
-from jaxfit._numerics.queues import redo
+from jaxfit._numerics.queues import iterate, redo
 from jaxfit._regression.problem import Answer, Factor, Problem, penalty, public, unscaled
 
 _ENOUGH = 5e-14  # The relative error in each float64 coefficient that is left alone.
@@ -48,24 +50,48 @@ def polished(
         answer = answer._replace(theta=answer.theta + step, mse=mse)
         return answer, is_short(factor, answer, moved)
 
-    def step(state: tuple[Answer, Array, int]) -> tuple[Answer, Array, int]:
-        answer, short, count = state
-        sums = in_loop(problem.table(), count).weighed_against(factor.weight).sum(terms, (factor, answer))
-        new, still = per_fit(stepped, rank, factor, answer, problem.ridge, *sums)
-        return (
-            answer._replace(
-                theta=select(short, new.theta, answer.theta), mse=jnp.where(short, new.mse, answer.mse)
-            ),
-            short & still,
-            count + 1,
-        )
+    def step(state: tuple[Array, Array, Array], data: tuple[Problem, Factor, Answer]) -> tuple:
+        (theta, mse, left), (problem, factor, answer) = state, data
+        answer = answer._replace(theta=theta, mse=mse)
+        sums = problem.table().weighed_against(factor.weight).sum(terms, (factor, answer))
+        new, is_still = per_fit(stepped, problem.rank, factor, answer, problem.ridge, *sums)
+        return select(left > 0, (new.theta, new.mse, jnp.where(is_still, left - 1, 0)), state)
 
-    short = (
-        has_values(answer.status)
-        if unsolved
-        else per_fit(lambda f, a: is_short(f, a, a.size(f, intercept)), rank, factor, answer)
+    if unsolved:
+        answer, short = per_fit(
+            stepped, rank, factor, answer, problem.ridge, *_first_sums(problem, factor, answer)
+        )
+    else:
+        short = per_fit(lambda f, a: is_short(f, a, a.size(f, intercept)), rank, factor, answer)
+    state = answer.theta, answer.mse, jnp.where(short, most - unsolved, 0)
+    if most > unsolved:
+        state = iterate(
+            step, lambda state: state[2] > 0, state, (problem, factor, answer), problem.b.shape[-1]
+        )
+    return answer._replace(theta=state[0], mse=state[1])
+
+
+def _first_sums(problem: Problem, factor: Factor, answer: Answer) -> tuple[Array, Array]:
+    """The sums at zero coefficients. For targets that share a design, they are one matrix product."""
+    rank, intercept, table = problem.rank, problem.design.intercept, problem.table(with_target=False)
+
+    def design(fixed: tuple, data: tuple, w: Array | None) -> Array:
+        z, w = weighed(fixed[0].row(table.row(fixed[1], data)[:-1], intercept), w)
+        return z * w * (1 if problem.weights is None else divide(1, fixed[0].weight))
+
+    def product(fixed: tuple, answer: Answer, data: tuple, b: Array, w: Array | None) -> Array:
+        t = b * (1 / answer.scale) - (answer.mean if intercept else 0)
+        t = t if w is None else jnp.where(w > 0, t, 0)
+        return jnp.einsum("...m,...mn->...n", t, per_fit(design, rank + 1, fixed, data, w))[..., None, :]
+
+    shared = jax.tree.map(
+        lambda x: jnp.expand_dims(x, rank), ((factor, table.shared), answer._replace(theta=None))
     )
-    return lax.while_loop(lambda state: state[1].any() & (state[2] < most), step, (answer, short, 0))[0]
+    gradient = in_chunks(product, (*shared, table.data, problem.b, problem.weights), rank, 2)[..., 0, :]
+    squares = (answer.variance + (0 if intercept else answer.mean**2)) * (
+        factor.weight if problem.weights is None else 1
+    )
+    return jnp.where(has_values(answer.status)[..., None], across_devices(lax.psum, gradient), 0), squares
 
 
 def _newton(

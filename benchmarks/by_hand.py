@@ -64,7 +64,7 @@ def sphere(points, w=None, steps=3):
 
 
 def ellipse(points, w=None, steps=4):
-    """The least singular vector of the conic's design, and then steps on the distances, by Newton on angles."""
+    """An algebraic conic, and then steps on the distances, which Newton's method finds."""
     x, y = (points - mean(points, w)).T
     design = jnp.stack([x * x, x * y, y * y, x, y], -1)
     a, b, c, *linear = conic = jnp.linalg.eigh(covariance(design, w))[1][:, 0]

@@ -43,7 +43,7 @@ def weigh(params, features, mask):
 
 
 def error(weights, points, theta):
-    """Sine squared, since theta itself jumps from pi to 0 at a vertical line. Empty sets count for nothing."""
+    """Sine squared, since theta itself jumps from pi to 0 at a vertical line."""
     fit = jaxfit.fit_line(points, weights)
     return (jnp.sin(fit.filled(0.0).theta - theta) ** 2).mean(where=fit.ok)
 

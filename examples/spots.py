@@ -30,10 +30,8 @@ fit = jaxfit.fit_curve(spot, tuple(window), counts, start=start, noise="poisson"
 
 found = peaks + np.stack([fit.params["row"], fit.params["column"]], -1)
 error = np.linalg.norm(found[:, None] - truth, axis=-1).min(-1)
-expected = fit.stderr()[:, sorted(start).index("row")].mean()
-print(
-    f"{fit.ok.sum()} spots, with an error of {np.sqrt((error**2).mean() / 2):.3f} pixels ({expected:.3f} expected)"
-)
+rms, expected = np.sqrt((error**2).mean() / 2), fit.stderr()[:, sorted(start).index("row")].mean()
+print(f"{fit.ok.sum()} spots, with an error of {rms:.3f} pixels ({expected:.3f} expected)")
 
 figure, ax = plt.subplots(figsize=(6, 6), layout="constrained")
 ax.imshow(image, cmap="gray")

@@ -18,8 +18,9 @@ from jaxfit._moments.rolling import rolling_moments
 from jaxfit._outliers.ransac import RansacFit, ransac
 from jaxfit._outliers.robust import RobustFit, robust
 from jaxfit._regression.basis import BasisFit, fit_basis
+from jaxfit._regression.curve_fit import CurveFit
 from jaxfit._regression.lstsq import LstsqFit, lstsq
-from jaxfit._regression.nonlinear import CurveFit, fit_curve
+from jaxfit._regression.nonlinear import fit_curve
 from jaxfit._regression.polynomial import PolynomialFit, fit_polynomial
 
 __all__ = [

@@ -23,6 +23,9 @@ class Fit(Result):
     mse: Array
     """The weighted mean of the squared errors."""
 
+    _leverage: ClassVar[Callable[..., Array]]
+    """The variance of the fit itself at a row, scaled as the unit covariance is."""
+
     @property
     def min_points(self) -> int:
         """The fewest rows that can determine such a fit."""
@@ -49,10 +52,6 @@ class Fit(Result):
 
     def _unit_covariance(self) -> Array:
         """The covariance of the parameters if the weights summed to one and were `1 / sigma**2`."""
-        raise NotImplementedError
-
-    def _leverage(self, *row: Array, **options: Any) -> Array:
-        """Likewise, the variance of the fit itself at a row."""
         raise NotImplementedError
 
     def _noise(self) -> tuple[Array, Array, Array]:

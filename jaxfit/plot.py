@@ -198,6 +198,7 @@ def _curve(fit: Any, points: np.ndarray, data: tuple) -> tuple[np.ndarray, Any, 
         x = np.ravel(data[0]) if is_tied else _span(points[:, 0], margin=0)
         where = _as_predictors(fit, [x], data)
         return np.column_stack([x, fit.predict(where)]), where, np.array([0, 1])
+    curve: Any
     if isinstance(fit, SphereFit):
         curve = fit.center + fit.radius * _circle()
     elif isinstance(fit, EllipseFit):
@@ -224,6 +225,7 @@ def _draw_in_space(ax: Any, fit: Any, points: np.ndarray, data: tuple, style: di
     if isinstance(fit, SubspaceFit) and len(fit.basis) == 1:
         ax.plot(*_patch(fit, points, 1, 2).T, **style)
         return
+    grid: Any
     if isinstance(fit, SphereFit):
         cos, sin = ring[:21].T[..., None, None]
         grid = fit.center + fit.radius * np.dstack([sin * ring, cos * np.ones((41, 1))])

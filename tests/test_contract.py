@@ -66,7 +66,7 @@ def loss(row, data, weights):
 
 @functools.cache
 def derivatives(row):
-    """One program gives the gradient of the loss, its Hessian along a direction, and each output's tangent."""
+    """One program for the loss's gradient, its Hessian along a direction, and each output's tangent."""
 
     def run(point, direction):
         (gradient, _), rest = jax.jvp(

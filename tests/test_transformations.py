@@ -1,11 +1,13 @@
 """The float64 seal holds under JAX's other transformations and debugging modes."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxfit import fit_line, fit_plane
+from jaxfit import fit_line, fit_plane, fit_york, ransac
 from tests.support import assert_close, cloud
 
 # In float32 arithmetic, the mse of lines this thin has no correct digit.
@@ -78,3 +80,15 @@ def test_small_fits_unroll_with_their_derivatives():
         (0, 1),
     )
     assert "dot_general" not in jax.jit(gradient).lower(points, points[..., 0]).as_text()
+
+
+def test_an_iterative_fit_inside_a_wrapper_under_all_of_them_at_once():
+    def slope(points):
+        return ransac(partial(fit_york, sigma=1), points, key=jax.random.key(0), threshold=1).fit.slope
+
+    expected = fit_line(THIN).slope, gradient_of_sum(lambda points: fit_line(points).slope)(THIN)
+    both = jax.jit(
+        lambda points: (lambda out: (out[0], *out[1](jnp.ones(4))))(jax.vjp(jax.checkpoint(slope), points))
+    )
+    with jax.debug_nans(True), jax.disable_jit():
+        assert_close(jax.export.export(both)(THIN).call(THIN), expected, 1e-6)

@@ -23,6 +23,8 @@ from jaxfit._result import static
 
 SOURCE, TARGET = Argument("source", 2), Argument("target", 2)
 
+_MOST_DIMENSIONS = 50  # Of a covariance, whose size is their fourth power.
+
 
 class AlignFit(Determined):
     """The map `scale * rotation @ point + translation`.
@@ -71,21 +73,27 @@ class AlignFit(Determined):
     def _unit_covariance(self) -> Array:
         # About the centroid, the turn, the shift and the scale are independent.
         eye = np.eye(order := len(self.translation))
+        if order > _MOST_DIMENSIONS:
+            raise ValueError(
+                f"the points have {order} dimensions, but a covariance takes at most {_MOST_DIMENSIONS}"
+            )
         planes = [(1, 2), (2, 0), (0, 1)] if order == 3 else zip(*np.triu_indices(order, 1))
         turns = np.array([np.outer(eye[j], eye[i]) - np.outer(eye[i], eye[j]) for i, j in planes])
         spread, count = self.rotation @ self._spread @ self.rotation.T, len(turns)
         information = (turns @ spread).reshape(count, -1) @ turns.reshape(count, -1).T
         information = jnp.where(self.ok, information, np.eye(count))
-        root = over_triangle(np.eye(count), cholesky(information)) * divide(1, self.scale * self._source_unit)
+        root = over_triangle(jnp.eye(count), cholesky(information)) * divide(
+            1, self.scale * self._source_unit
+        )
         origin, growth = (
             -self.rotation @ self._means[0],
             divide(1, sqrt(diagonal(spread).sum()) * self._source_unit),
         )
         root = jnp.block(
             [
-                [root, np.zeros((count, order + 1))],
-                [self.scale * (turns @ origin).T @ root, eye, growth * origin[:, None]],
-                [np.zeros((1, count + order)), growth[None, None]],
+                [root, jnp.zeros((count, order + 1))],
+                [self.scale * (turns @ origin).T @ root, jnp.eye(order), growth * origin[:, None]],
+                [jnp.zeros((1, count + order)), growth[None, None]],
             ]
         )
         root = root if self._scales else root[:-1, :-1]
@@ -126,7 +134,7 @@ class _Pairs(NamedTuple):
 def align(
     source: ArrayLike, target: ArrayLike, weights: ArrayLike | None = None, *, scale: bool = False
 ) -> AlignFit:
-    """Find the motion that minimises the weighted mean of `|scale * rotation @ source + translation - target|**2`.
+    """Minimise the weighted mean of `|scale * rotation @ source + translation - target|**2`.
 
     It is never a reflection. If the points leave a turn undecided, as on a line in space, it is `DEGENERATE`.
 

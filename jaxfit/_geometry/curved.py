@@ -1,6 +1,5 @@
 """What the curved shapes share. Each supplies a closed-form start, a distance, and its public fields."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -72,14 +71,12 @@ class Family:
     """One kind of shape. Methods but `start` are written for one fit, and see points as `Axes.offset`."""
 
     result: ClassVar[type[Curved]]
-    lift: ClassVar[Callable[[Axes, Array], Array] | None] = None
-    """Coordinates in which the orthogonal plane through the points is Taubin's fit."""
+
+    def lifted_axes(self, cloud: Cloud) -> Axes | None:
+        return None
 
     def start(self, cloud: Cloud) -> Start:
         """For each set, its closed-form fit, or else candidates on a leading axis."""
-        return per_fit(self.from_plane, cloud.table.rank, cloud.axes, cloud.lifted)
-
-    def from_plane(self, axes: Axes, lifted: Axes) -> Start:
         raise NotImplementedError
 
     def from_result(self, axes: Axes, fit: Any) -> Start:
@@ -117,10 +114,7 @@ class Family:
             start = per_fit(self.from_result, table.rank, cloud.axes, given._opened())
             start = start._replace(status=flag(cloud.axes.status, ~has_values(given.status), Status.INVALID))
         else:
-            if self.lift is not None:
-                lifted = self._lifted(cloud).weighed_against(cloud.axes.weight)
-                origin = jnp.zeros((1,) * table.rank + (lifted.width,))
-                cloud = cloud._replace(lifted=find_axes(Summed(weighted_sums(lifted), origin), lifted))
+            cloud = cloud._replace(lifted=self.lifted_axes(cloud))
             start = self.start(cloud)
         found, chart = self._descend(cloud, start, _STEPS if method == "geometric" else 0)
         return _Solved(cloud.axes, cloud.axes, cloud.lifted, chart, found)
@@ -130,23 +124,16 @@ class Family:
         cloud = jax.tree.map(lambda x: x[None], cloud) if has_candidates else cloud
         settings = Settings(steps, cloud.table.data.dtype == np.float64, damping=1e-6, reach=1.0)
         found = minimise(self._objective(cloud, start.chart, start.status), start.params, settings)
-        # An algebraic fit that is no such shape is only a poor start.
-        status = jnp.where(
-            (start.status == Status.NOT_CONVERGED.value),
-            found.status,
-            jnp.maximum(found.status, start.status),
-        )
-        if not steps:
-            status = jnp.where(has_values(found.status), start.status, found.status)
-        unbounded = per_fit(self.is_unbounded, status.ndim, found.params, start.chart, cloud.axes)
-        is_few = has_values(status) & (
-            (start.status == Status.DEGENERATE.value) | (cloud.axes.rows < start.params.shape[-1])
-        )
-        found = found._replace(
-            status=jnp.where(
-                is_few, jnp.int32(Status.DEGENERATE), flag(status, unbounded, Status.NOT_CONVERGED)
+
+        def judged(found: Minimum, start: Start, axes: Axes) -> Array:
+            status = (
+                found.status if steps else jnp.where(has_values(found.status), start.status, found.status)
             )
-        )
+            status = flag(status, self.is_unbounded(found.params, start.chart, axes), Status.NOT_CONVERGED)
+            is_few = (start.status == Status.DEGENERATE.value) | (axes.rows < len(start.params))
+            return jnp.where(is_few & has_values(status), jnp.int32(Status.DEGENERATE), status)
+
+        found = found._replace(status=per_fit(judged, start.status.ndim, found, start, cloud.axes))
         if not has_candidates:
             return found, start.chart
         best = jnp.argmin(jnp.where(has_values(found.status), found.cost, jnp.inf), 0, keepdims=True)
@@ -155,18 +142,10 @@ class Family:
     def _vary(
         self, solved: _Solved, points: Array, weights: Array | None, given: Any, method: str
     ) -> _Solved:
-        axes, _, lifted, chart, found = solved
-        cloud = Cloud(Table(points, weights), axes, lifted)
-        moving = cloud._replace(axes=vary_axes(axes, cloud.table))
-        if method == "geometric":  # The answer does not depend on the frame or the chart, so they stay fixed.
-            found = vary(found, self._objective(cloud, chart, found.status))
-        else:
-            lifted = vary_axes(lifted._replace(weight=axes.weight, status=axes.status), self._lifted(moving))
-            start = self.start(moving._replace(lifted=lifted))
-            params, chart = jax.tree.map(known, (found.params, chart), start[:2])
-            axes = moving.axes
-            found = vary_at(found._replace(params=params), self._objective(moving, chart, found.status))
-        return _Solved(axes, moving.axes, lifted, chart, found)
+        # The answer does not depend on the frame or the chart, so they stay fixed.
+        cloud = Cloud(Table(points, weights), solved.axes, None)
+        found = vary(solved.found, self._objective(cloud, solved.chart, solved.found.status))
+        return solved._replace(moving=vary_axes(solved.axes, cloud.table), found=found)
 
     def _fit(self, solved: _Solved, *_: Any, **__: Any) -> Curved:
         def one(axes: Axes, moving: Axes, chart: Any, found: Minimum) -> Curved:
@@ -177,9 +156,6 @@ class Family:
 
         return per_fit(one, solved.found.status.ndim, solved.axes, solved.moving, solved.chart, solved.found)
 
-    def _lifted(self, cloud: Cloud) -> Table:
-        return cloud.table.map(lambda axes, point: self.lift(axes, axes.offset(point)), cloud.axes)
-
     def _objective(self, cloud: Cloud, chart: Any, status: Array) -> Objective:
         def error(params: Array, shared: tuple, point: Array) -> tuple[Array, Array]:
             chart, origin, inverse = shared
@@ -188,6 +164,41 @@ class Family:
         inverse = 1 / cloud.axes.unit
         shared = chart, cloud.axes.mean * inverse[..., None], inverse
         return Objective(cloud.table.data, cloud.table.weights, shared, cloud.axes.weight, status, error)
+
+
+class Lifting(Family):
+    """Shapes whose algebraic fit, Taubin's, is the orthogonal plane through lifted points."""
+
+    def lift(self, axes: Axes, z: Array) -> Array:
+        """Coordinates whose mean is zero."""
+        raise NotImplementedError
+
+    def from_plane(self, axes: Axes, lifted: Axes) -> Start:
+        raise NotImplementedError
+
+    def lifted_axes(self, cloud: Cloud) -> Axes:
+        lifted = self._lifted(cloud).weighed_against(cloud.axes.weight)
+        origin = jnp.zeros((1,) * lifted.rank + (lifted.width,))
+        axes = find_axes(Summed(weighted_sums(lifted), origin), lifted)
+        return axes._replace(weight=cloud.axes.weight, status=cloud.axes.status)
+
+    def start(self, cloud: Cloud) -> Start:
+        return per_fit(self.from_plane, cloud.table.rank, cloud.axes, cloud.lifted)
+
+    def _lifted(self, cloud: Cloud) -> Table:
+        return cloud.table.map(lambda axes, point: self.lift(axes, axes.offset(point)), cloud.axes)
+
+    def _vary(
+        self, solved: _Solved, points: Array, weights: Array | None, given: Any, method: str
+    ) -> _Solved:
+        if method == "geometric" or solved.lifted is None:
+            return super()._vary(solved, points, weights, given, method)
+        table, found = Table(points, weights), solved.found
+        cloud = Cloud(table, vary_axes(solved.axes, table), None)
+        start = self.start(cloud._replace(lifted=vary_axes(solved.lifted, self._lifted(cloud))))
+        params, chart = jax.tree.map(known, (found.params, solved.chart), start[:2])
+        found = vary_at(found._replace(params=params), self._objective(cloud, chart, found.status))
+        return _Solved(cloud.axes, cloud.axes, None, chart, found)
 
 
 def as_start(start: Any, result: type[Curved], dimension: int, method: str = "geometric") -> Any:

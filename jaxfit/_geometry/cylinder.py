@@ -80,11 +80,11 @@ def _spiral(count: int) -> np.ndarray:
 
 
 def _seen_along(direction: Array, axes: Axes, covariance: Array) -> tuple[Array, Array, Array]:
-    """The frame, size and covariance of the lifted circle, from that of the monomials in the principal frame."""
+    """The frame, size and covariance of the lifted circle, from the covariance of the monomials."""
     frame, across = _frame(direction), np.eye(3) - jnp.outer(direction, direction)
     size = size_of(axes.variances @ (1 - direction**2))
     square = jnp.array([across[i, j] * (1 + (i != j)) for i, j in _PAIRS]) * (0.5 / size)
-    lift = jnp.block([[square, np.zeros(3)], [np.zeros((2, 6)), frame[:2]]])
+    lift = jnp.block([[square, jnp.zeros(3)], [jnp.zeros((2, 6)), frame[:2]]])
     return frame, size, lift @ symmetric(covariance) @ lift.T
 
 
@@ -119,6 +119,8 @@ class _Cylinders(Family):
     result = CylinderFit
 
     def start(self, cloud: Cloud) -> Start:
+        """Candidates, on a leading axis. The monomials are taken in the principal frame."""
+
         def monomials(axes: Axes, point: Array) -> Array:
             z = axes.frame @ axes.offset(point)
             return jnp.append(jnp.array([z[i] * z[j] for i, j in _PAIRS]), z)

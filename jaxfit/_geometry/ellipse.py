@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._geometry.curved import METHODS, Curved, Family, Start, as_start, plane_normal, spread
+from jaxfit._geometry.curved import METHODS, Curved, Lifting, Start, as_start, plane_normal, spread
 from jaxfit._interface.inputs import as_choice, as_points, as_weights
 from jaxfit._interface.status import Status, flag
 from jaxfit._moments.axes import Axes
@@ -71,8 +71,8 @@ def _gap(form: Array, z: Array, normal: Array) -> Array:
 
 @jax.custom_jvp
 def _normal(form: Array, z: Array) -> Array:
-    # Along the axes it is (x / (t + c), y / t), where c = a**2 - b**2 and (a x / (t + c), b y / t) has length one.
-    # The reciprocal of that length is concave and nearly straight in t, so Newton's method climbs to the root.
+    # Along the axes it is (x / (t + c), y / t), where c = a**2 - b**2 and (a x / (t + c), b y / t) has length
+    # one. The reciprocal of that length is concave and nearly straight, so Newton's method climbs to t.
     squares, frame = eigh(_matrix(form) @ _matrix(form))
     along = frame @ z
     squares = jnp.maximum(squares, 2.0**-200)
@@ -96,7 +96,7 @@ def _normal(form: Array, z: Array) -> Array:
 
 @_normal.defjvp
 def _normal_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # The gap is stationary in the normal's angle, and curves in it by the distance plus the radius of curvature.
+    # The gap is stationary in the angle, and curves in it by the distance plus the radius of curvature.
     (form, z), normal = primals, _normal(*primals)
     tangent, reach = jnp.array([-normal[1], normal[0]]), _matrix(form) @ normal
     _, push = jax.jvp(lambda *xs: jax.grad(_gap, 2)(*xs, normal) @ tangent, primals, tangents)
@@ -112,7 +112,7 @@ def _distance(form: Array, z: Array) -> Array:
 @_distance.defjvp
 def _distance_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     normal = _normal(*primals)  # At a maximum, its own turning changes nothing.
-    return jax.jvp(lambda *xs: _gap(*xs, normal), primals, tangents)
+    return jax.jvp(lambda form, z: _gap(form, z, normal), primals, tangents)
 
 
 def _root(matrix: Array) -> Array:
@@ -128,7 +128,7 @@ def _whitening(axes: Axes) -> Array:
     return cholesky(jnp.array([[4 * xx, 2 * xy, 0], [2 * xy, xx + yy, 2 * xy], [0, 2 * xy, 4 * yy]]))
 
 
-class _Ellipses(Family):
+class _Ellipses(Lifting):
     """The parameters are the centre and the entries of `M`."""
 
     result = EllipseFit
@@ -139,7 +139,7 @@ class _Ellipses(Family):
 
     def from_plane(self, axes: Axes, lifted: Axes) -> Start:
         normal, status = plane_normal(axes, lifted)
-        a, b, c = over_triangle(np.eye(3), _whitening(axes)) @ normal[:3]
+        a, b, c = over_triangle(jnp.eye(3), _whitening(axes)) @ normal[:3]
         quadric, det = _matrix(jnp.array([a, b / 2, c])), a * c - b * b / 4
         # A parabola or a hyperbola gives way to the ellipse that has the moments of the points.
         is_ellipse = det > 1e-12 * (a + c) ** 2

@@ -16,7 +16,7 @@ FLATTEST = 1e-8
 
 
 class Round(NamedTuple):
-    """A chart of the spheres near `normal . lift(z, size) = 0`. Its `d + 1` parameters tilt and shift that plane."""
+    """The spheres near `normal . lift(z, size) = 0`, by `d + 1` parameters that tilt and shift that plane."""
 
     normal: Array
     size: Array
@@ -48,7 +48,7 @@ class Round(NamedTuple):
 
 
 def lift(z: Array, size: Array) -> Array:
-    """For centred points, the orthogonal plane of these coordinates minimises `mean(P**2) / mean(|grad P|**2)`."""
+    """For centred points, the plane fitted to these minimises `mean(P**2) / mean(|grad P|**2)`."""
     return jnp.append((z @ z) * (0.5 / size) - size / 2, z)
 
 

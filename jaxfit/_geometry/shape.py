@@ -26,7 +26,7 @@ class Shape(Determined):
         return self._on_points(type(self)._project, points)
 
     def stderr_at(self, points: ArrayLike, *, absolute_sigma: bool | None = None) -> Array:
-        """The standard error `(..., n)` of the shape's position across itself, where it is nearest each point."""
+        """The standard error `(..., n)` of the shape's position across itself, nearest each point."""
         return self._on_points(Shape._stderr_at, points, absolute_sigma=self._trusts(absolute_sigma))
 
     def _on_points(self, method: Callable[..., Array], points: ArrayLike, **options: Any) -> Array:

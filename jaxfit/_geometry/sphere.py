@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxfit._geometry import rounds
-from jaxfit._geometry.curved import METHODS, Curved, Family, Start, as_start, plane_normal
+from jaxfit._geometry.curved import METHODS, Curved, Lifting, Start, as_start, plane_normal
 from jaxfit._geometry.rounds import FLATTEST, Round, size_of
 from jaxfit._interface.inputs import as_choice, as_points, as_weights
 from jaxfit._moments.axes import Axes
@@ -39,7 +39,7 @@ class SphereFit(Curved):
         return self.center + self.radius * divide(offset, norm(offset), np.eye(len(point))[0])
 
 
-class _Spheres(Family):
+class _Spheres(Lifting):
     result = SphereFit
 
     def lift(self, axes: Axes, z: Array) -> Array:
@@ -84,7 +84,7 @@ def fit_sphere(
 ) -> SphereFit:
     """Fit the sphere that minimises the weighted mean of `(|point - center| - radius)**2`.
 
-    Points in a plane have no finite answer, and are `NOT_CONVERGED`, or `DEGENERATE` if many spheres hold them.
+    Points in a plane are `NOT_CONVERGED`, or `DEGENERATE` if many spheres hold them.
 
     Args:
         points: `(..., n, d)`, with `d` at least 2.

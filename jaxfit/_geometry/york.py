@@ -37,7 +37,7 @@ class YorkFit(LineFit):
     """A `LineFit` whose uncertainty comes from `sigma`. Its `centroid` is where the line is known best."""
 
     mswd: Array
-    """The mean square weighted deviation: chi-squared for each degree of freedom, near one if `sigma` is right."""
+    """The mean square weighted deviation, or reduced chi-squared. It is near one if `sigma` is right."""
     steps: Array
     """How many steps were tried."""
 
@@ -122,7 +122,7 @@ def _solve(
     objective = Objective(rows, weights, None, moments.weight, moments.status, _error)
     chart = chart._replace(noise=power_of_two(objective.mean(lambda c, row: (row[1] / c.units).sum(), chart)))
 
-    # Errors that rival the spread can give the cost several minima. Then descend from the best of a fan of lines.
+    # Errors that rival the spread can give the cost several minima. Then start from the best of a fan.
     is_blurred = (chart.noise > 1 / 2) | (jnp.abs(chart.normal[..., 1]) < 2)
     chart = redo(is_blurred & has_values(moments.status), _best_of_fan, (objective, chart), chart)
     settings = Settings(steps, points.dtype == np.float64, damping=1e-6, reach=1.0)
@@ -145,7 +145,7 @@ def _fit_york(
     solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int
 ) -> YorkFit:
     def adjusted(fixed: tuple, row: tuple) -> Array:
-        """Each point, slid onto the line along its error. These, weighted by `1 / variance`, are its levers."""
+        """The line's levers are the points, slid onto it along their errors."""
         params, chart = fixed
         (normal, offset), (z, covariance) = chart.line(params), chart.point(row)
         error, weight = normal @ z - offset, 1 / _variance(normal, covariance)

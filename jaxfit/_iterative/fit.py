@@ -24,7 +24,7 @@ class Iterated(Determined):
 def iterated_fields(
     found: Minimum, weight: Array, rows: Array, unit: Array, jacobian: Array
 ) -> dict[str, Any]:
-    """The fields of an `Iterated` fit whose errors are in this `unit`, given those of its public parameters."""
+    """The fields of an `Iterated` fit with errors in this `unit`. `jacobian` is of its parameters."""
     return {
         "status": found.status,
         "steps": found.steps,

@@ -5,6 +5,7 @@ one more Gauss-Newton step on the same damped problem. That brings it back to th
 as geodesic acceleration does, and costs the easy fits nothing.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +50,7 @@ class Minimum(NamedTuple):
     params: Array
     cost: Array
     root: Array
-    """`P`, with `P Pt` the inverse of the normal matrix. A parameter that a bound holds has a row of zeros."""
+    """`P`, with `P Pt` the inverse of the normal matrix. A parameter on its bound has a zero row."""
     free: Array
     """One for each parameter that no bound holds."""
     steps: Array
@@ -74,7 +75,7 @@ class _Point(NamedTuple):
         return jnp.where(held, 0.0, 1.0)
 
     def triangle(self, damping: Array, free: Array) -> Array:
-        """Cholesky's factor of the normal matrix of the free parameters, with `damping` on its own diagonal."""
+        """Cholesky's factor of the damped normal matrix of the free parameters."""
         eye, damping = np.eye(len(free)), damping + (self.squares == 0) + (1 - free)
         if self.basis is None:
             return cholesky(symmetric(self.normal) * jnp.outer(free, free) + damping * eye)
@@ -82,7 +83,7 @@ class _Point(NamedTuple):
         return cholesky(symmetric(self.normal * (1 + _SHIFT * eye) + (basis.T * damping) @ basis))
 
     def root(self, floor: float, free: Array) -> Array:
-        basis = np.eye(len(free)) if self.basis is None else jnp.triu(self.basis)
+        basis = jnp.eye(len(free)) if self.basis is None else jnp.triu(self.basis)
         return over_triangle(basis * free, self.triangle(floor * self.squares, free))
 
     def newton(self, floor: float, free: Array) -> Array:
@@ -117,7 +118,7 @@ def minimise(objective: Objective, start: Array, settings: Settings, bounds: Bou
     def step(search: _Search, data: tuple) -> _Search:
         objective, *fixed = data
         sums = objective.linearised(search.trial, search.basis)
-        return per_fit(lambda *xs: _advanced(*xs, settings), objective.rank, search, sums, *fixed)
+        return per_fit(functools.partial(_advanced, settings=settings), objective.rank, search, sums, *fixed)
 
     data = objective, start, bounds
     batch, order = batch_shape(data, objective.rank), start.shape[-1]
@@ -141,7 +142,7 @@ def minimise(objective: Objective, start: Array, settings: Settings, bounds: Bou
         is_busy=has_values(status),
     )
     search = iterate(step, lambda search: search.is_busy, search, data, objective.length)
-    return per_fit(lambda *xs: _finished(*xs, settings), objective.rank, search, bounds)
+    return per_fit(functools.partial(_finished, settings=settings), objective.rank, search, bounds)
 
 
 def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, settings: Settings) -> _Search:
@@ -169,7 +170,7 @@ def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, sett
         _either(is_second, trial, best), jnp.where(is_second, old.stride, 0), damping * metric, bounds
     )
 
-    # A slow fit that has moved a parameter by decades, such as the factor of an exponential, goes on by ratios.
+    # A slow fit that has moved a parameter by decades, such as the height of a peak, goes on by ratios.
     source = jnp.where(is_second, trial.params, best.params)
     stride = following - source
     ratio, drift = divide(stride, source), jnp.abs(divide(source, start, 1.0))
@@ -226,8 +227,10 @@ def _finished(search: _Search, bounds: Bounds, settings: Settings) -> Minimum:
     newton = jnp.where((status == Status.OK.value) & (settings.steps > 0), newton, 0)
     params, cost = _clipped(best.params + root @ newton, bounds), jnp.maximum(best.cost - newton @ newton, 0)
     # Derivatives leave out what is not determined.
-    found = params, cost, jnp.where(is_loose, best.root(1e-6, free), root), free, search.steps
-    return Minimum(*(jnp.where(alive, x, 0) for x in found), status)
+    found = Minimum(
+        params, cost, jnp.where(is_loose, best.root(1e-6, free), root), free, search.steps, status
+    )
+    return jax.tree.map(lambda x: jnp.where(alive, x, 0), found)._replace(status=status)
 
 
 def _exp(x: Array) -> Array:

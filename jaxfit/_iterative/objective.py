@@ -17,7 +17,7 @@ from jaxfit._numerics.loops import NARROW, per_row, sum_rows
 from jaxfit._numerics.rules import Function
 
 Noise = Callable[[Array, Array], tuple[Array, Any]]
-"""The cost of a value against its target, and the information `i`. The cost's slope is `2 i (value - target)`."""
+"""The cost of a value against its target, and the information `i`. Its slope is `2 i (value - target)`."""
 
 
 def gaussian(value: Array, target: Array) -> tuple[Array, Any]:
@@ -123,7 +123,8 @@ class Objective:
         def of_one_row(w: Array, terms: tuple) -> Any:
             return products(*jax.tree.map(lambda x: x[None], (w, terms)))
 
-        fixed, rows = (params, self.shared, basis), self.data
+        fixed: tuple = params, self.shared, basis
+        rows = self.data
         if not self.by_row:
             fixed = None, None, basis
             rows = vectorized(at_once, self.rank)(params, self.shared, rows, self.weights, self.status)

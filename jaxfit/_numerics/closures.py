@@ -48,7 +48,7 @@ def trace(fn: Function, static: Any, *shapes: tuple[int, ...]) -> tuple[Traced, 
     inner = (
         x for program in programs(closed.jaxpr) for eqn in program.eqns for x in jax.tree.leaves(eqn.params)
     )
-    hidden = tuple(np.asarray(c).tobytes() for x in inner for c in getattr(x, "consts", ()))
+    hidden: tuple = tuple(np.asarray(c).tobytes() for x in inner for c in getattr(x, "consts", ()))
     hidden += tuple(getattr(x, "__code__", None) for x in jax.tree.leaves(static))
     captured = [x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts]
     return Traced(

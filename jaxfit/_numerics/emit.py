@@ -133,7 +133,9 @@ def _row_sums(program: Program, arguments: Sequence[Array], full: Shape, platfor
     return sums(*args)
 
 
-def _fused_sum(terms: Function, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
+def _fused_sum(
+    terms: Function | Program, arguments: Sequence[Array], full: Shape, platform: str
+) -> list[Array]:
     """The sum of each of `terms(arguments)` over the last axis, all in one pass over memory."""
     *batch, length = full
     if length <= 2 * _BLOCK:

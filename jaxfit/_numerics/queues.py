@@ -15,7 +15,7 @@ from jaxfit._numerics.batches import in_loop, select
 
 T = TypeVar("T")
 
-# How many rows iterate together: enough to repay the start of a kernel, and few enough to wait for a slow fit.
+# How many rows iterate together: enough to repay the start of a kernel, yet few to wait for a slow fit.
 _ROWS_ON_CPU, _ROWS_ON_GPU = 2**15, 2**22
 
 

@@ -107,7 +107,7 @@ def _lower(ctx: Any, *operands: Any, fn: Function, **_: Any) -> Any:
     ctx = ctx.replace(avals_in=_varying(ctx.avals_in, ()), avals_out=_varying(ctx.avals_out, ()))
     with wide():
         whole = jax.make_jaxpr(fn)(*ctx.avals_in)
-        live, _ = partial_eval.dce_jaxpr(whole.jaxpr, True, instantiate=True)  # Loops are slow to write out.
+        live = partial_eval.dce_jaxpr(whole.jaxpr, True, instantiate=True)[0]  # Loops are slow to write out.
         return mlir.lower_fun(functools.partial(jax.core.eval_jaxpr, live, whole.consts))(ctx, *operands)
 
 

@@ -28,7 +28,7 @@ class RansacFit(Guarded):
     """The fit to the largest consensus that was found."""
 
     inliers: Array
-    """`(..., n)`: the rows that have weight and lie within the threshold of `fit`, and to which it is fitted."""
+    """`(..., n)`: the rows that `fit` is fitted to. They have weight, and lie within the threshold of it."""
     trials: Array
     """How many hypotheses were tried."""
 
@@ -57,7 +57,7 @@ def ransac(
         threshold: `(...)`, the largest distance of an inlier, in the data's units.
         weights: `(..., n)` factors of the squared distances, or a boolean mask.
         max_trials: the most hypotheses to try.
-        confidence: `(...)`. The search ends when a sample of inliers alone has been drawn with this probability.
+        confidence: `(...)`, the probability of having drawn a sample of inliers, at which the search ends.
         hypothesis: another of jaxfit's fits to the same data, to use on the samples. By default it is `fit`,
             in its closed form if it has one.
 

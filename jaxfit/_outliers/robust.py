@@ -23,7 +23,8 @@ from jaxfit._outliers.result import Guarded
 from jaxfit._outliers.sampling import search, trials_for
 from jaxfit._outliers.wrapped import Recipe, Wrapped, take_apart
 
-# The factor of a row's weight, from its distance over the scale. All but L1 are 95% efficient on Gaussian noise.
+# The factor of a row's weight, from its distance over the scale.
+# All but L1 are 95% efficient on Gaussian noise.
 LOSSES: dict[str, Callable[[Array], Array]] = {
     "tukey": lambda u: (1 - jnp.minimum(u / 4.685, 1) ** 2) ** 2,
     "huber": lambda u: 1.345 / jnp.maximum(u, 1.345),
@@ -32,6 +33,7 @@ LOSSES: dict[str, Callable[[Array], Array]] = {
 }
 _GAUSSIAN_MEDIAN = 0.6744897501960817
 _OUTLIERS, _RISK, _MOST_TRIALS = 0.4, 1e-6, 2000  # For the start.
+_LARGEST_SAMPLE = 32  # Larger ones are slow to fit and seldom clean, so the start is then the plain fit.
 _STEPS = 2000
 _TOLERANCE = {np.float32: 1e-6, np.float64: 1e-11}  # Of the scale, for the last move of a row.
 
@@ -101,7 +103,7 @@ class _Scaling(NamedTuple):
     """The rounding of the data."""
 
     def factors(self, distances: Array, weights: Array, loss: str) -> tuple[Array, Array]:
-        """Of the weights, and the scale. A row whose distance is NaN keeps its weight, for the fit to flag."""
+        """Of the weights, and the scale. A row at distance NaN keeps its weight, for the fit to flag."""
         scale = self.given
         if scale is None:
             scale = jnp.maximum(quantile(distances, weights, self.share) / _GAUSSIAN_MEDIAN, self.floor)
@@ -128,10 +130,10 @@ def _kernel(recipe: Recipe) -> Kernel:
         return _solve(Wrapped(args, recipe), start, scale, loss)
 
     def vary(solved: tuple, args: tuple, _: Any, scale: Array | None, loss: str) -> tuple:
-        return _vary(*solved, Wrapped(args, recipe), scale, loss)
+        return _vary(solved[0], solved[1], Wrapped(args, recipe), scale, loss)
 
     def robust(solved: tuple, args: tuple, *_: Any, loss: str) -> RobustFit:
-        return _result(*solved, Wrapped(args, recipe), loss)
+        return _result(solved[0], solved[1], Wrapped(args, recipe), loss)
 
     return staged(
         solve, vary, robust, recipe.argument("fit"), Argument("start", 0, False), Argument("scale", 0, False)
@@ -155,7 +157,7 @@ def _solve(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) 
         factors, scale = scaling.factors(old.following, wrapped.prior(), loss)
         fit = wrapped.weighted(factors.astype(wrapped.dtype)).run()
         distances = wrapped.distances(fit)
-        # A row's move is measured against its own distance too, since far rows are known only to its rounding.
+        # A far row's move is known only to the rounding of its distance.
         allowed = (
             16 * np.finfo(wrapped.dtype).eps * distances
             + (_TOLERANCE[wrapped.dtype] * scale + 256 * EPS / eps * scaling.floor)[..., None]
@@ -188,6 +190,8 @@ def _solve(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) 
 
 def _least_median(wrapped: Wrapped, size: int) -> Array:
     """The distances from the best of enough hypotheses that one is all but sure to be free of outliers."""
+    if size > _LARGEST_SAMPLE:
+        return jnp.full(wrapped.length, jnp.nan, wrapped.dtype)
 
     def score(distances: Array, weights: Array, count: Array) -> Array:
         # A hypothesis passes through its sample, so those rows do not count toward the half.

@@ -1,5 +1,6 @@
 """The search for the best of many fits to a few random rows each."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,8 +28,8 @@ def search(
 ) -> Best:
     """Try samples of `size` rows, a round at a time, so that memory does not grow with their number.
 
-    `score(distances, weights, shared)` is to be small. The search ends after `needed(distances, weights, shared)`
-    trials, for the distances of the best so far, or after the `most`.
+    `score(distances, weights, shared)` is to be small. The search ends after the `most` trials, or after
+    `needed(distances, weights, shared)` for the distances from the best so far.
     """
     length = hypothesis.length
     at_once = min(max(_MOST_ROWS // max(length, 1), 1), _AT_ONCE, most)
@@ -37,7 +38,9 @@ def search(
         hypothesis, seed, shared = data
         rank, weights = best.score.ndim, hypothesis.prior()
         present = None if hypothesis.weights is None else weights > 0
-        index = vectorized(lambda *xs: _samples(*xs, at_once, size, length), rank)(seed, best.trials, present)
+        index = vectorized(functools.partial(_samples, trials=at_once, size=size, length=length), rank)(
+            seed, best.trials, present
+        )
         distances = hypothesis.distances(hypothesis.on_rows(jnp.moveaxis(index, rank, 0)).run())
         scores = jnp.nan_to_num(score(distances, weights, shared), nan=jnp.inf, posinf=jnp.inf)
         scores = jnp.where(jnp.arange(at_once).reshape(-1, *[1] * rank) < most - best.trials, scores, jnp.inf)
@@ -72,7 +75,7 @@ def trials_for(good: Array, count: Array, size: int, risk: Any) -> Array:
 
 
 def _samples(seed: Array, start: Array, present: Array | None, trials: int, size: int, length: int) -> Array:
-    """For one set, `trials` samples of distinct rows that are present, by Floyd's method. Padding changes none."""
+    """For one set, samples of distinct rows that are present, by Floyd's method. Padding changes none."""
     count = length if present is None else present.sum()
     key, places = (
         jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), start),

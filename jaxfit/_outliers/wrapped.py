@@ -112,7 +112,7 @@ class Wrapped:
             raise TypeError("fit must be one of jaxfit's fits, whose result has distances()")
         return jax.tree.map(lambda x: jnp.zeros(batch + x.shape, x.dtype), one)
 
-    def distances(self, fit: Fit, dtype: Any = None) -> Array:
+    def distances(self, fit: Any, dtype: Any = None) -> Array:
         """Of the rows from an opened fit, whose batch may have more axes than this one."""
         return fit._closed(dtype or self.dtype).distances(*self.data)
 

@@ -19,6 +19,8 @@ from jaxfit._regression.solve import Solved
 from jaxfit._regression.system import METHODS
 from jaxfit._result import static
 
+_MOST_FUNCTIONS = 250
+
 Basis = tuple[Callable[[Array], ArrayLike], ...]
 
 
@@ -64,8 +66,8 @@ def fit_basis(
         x: `(..., m)`. Abscissas that several targets share are factored once.
         y: `(..., m)`.
         weights: `(..., m)` factors of the squared residuals, or a boolean mask.
-        basis: functions written with `jax.numpy`. Each gets one float64 value of `x` and returns one value,
-            and may close over traced values. For a constant, include `jnp.ones_like`.
+        basis: up to 250 functions written with `jax.numpy`. Each gets one float64 value of `x`, returns one
+            value, and may close over traced values. For a constant, include `jnp.ones_like`.
         method: as for `lstsq`.
 
     >>> fit = jaxfit.fit_basis([-1, 0, 0, 1], [2, 1, 0, 6], basis=[jnp.positive, jnp.square])
@@ -74,6 +76,10 @@ def fit_basis(
     """
     if not isinstance(basis, Sequence) or not basis or not all(map(callable, basis)):
         raise TypeError(f"basis is {basis!r}, but must be a sequence of one or more functions of x")
+    if len(basis) > _MOST_FUNCTIONS:
+        raise ValueError(
+            f"basis has {len(basis)} functions, but at most {_MOST_FUNCTIONS} compile in good time: pass their values to lstsq"
+        )
     x, (functions, captured) = as_abscissas(x), trace(_row, tuple(basis), ())
     data = x, as_column("y", y, x.shape[-1]), as_weights(weights, x.shape[-1]), captured
     return _fit_basis(*data, functions=functions, method=as_choice("method", method, METHODS))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit._interface.status import has_values
-from jaxfit._moments.centre import Summed, summed_carefully, summed_quickly
+from jaxfit._moments.centre import Source, Summed, summed_carefully, summed_quickly
 from jaxfit._moments.table import Table
 from jaxfit._moments.triangle import from_scratch, orthogonalised
 from jaxfit._numerics.double import EPS
@@ -19,10 +19,10 @@ from jaxfit._regression.rank import decomposed, minimum_norm, truncated
 from jaxfit._regression.system import LIMITS, Settings, Solution, System, solution_of, system_of
 
 
-def factorise(table: Any, ridge: Array | None, rcond: Array | None, settings: Settings) -> Solution:
+def factorise(table: Source, ridge: Array | None, rcond: Array | None, settings: Settings) -> Solution:
     """Solve each problem of a batch, whose rows are the columns and then the target."""
 
-    def carefully(table: Any, ridge: Array | None, rcond: Array | None) -> Solution:
+    def carefully(table: Source, ridge: Array | None, rcond: Array | None) -> Solution:
         system = per_fit(
             functools.partial(system_of, settings), table.rank, summed_carefully(table), ridge, rcond
         )
@@ -40,7 +40,7 @@ def factorise(table: Any, ridge: Array | None, rcond: Array | None, settings: Se
 
 
 def _quickly(
-    found: Summed, table: Any, ridge: Array | None, rcond: Array | None, settings: Settings
+    found: Summed, table: Source, ridge: Array | None, rcond: Array | None, settings: Settings
 ) -> tuple[Solution, Array]:
     """The method as if the rank were full, and for which problems that will not do."""
     rank, make_system = table.rank, functools.partial(system_of, settings)

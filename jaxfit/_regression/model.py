@@ -13,6 +13,7 @@ from jaxfit._numerics.closures import Traced, programs, trace
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.unroll import ELEMENTWISE
 
+_MOST_OPERATIONS = 5000
 _KEEP_ROWS = ELEMENTWISE | {"add_any", "broadcast_in_dim", "concatenate", "copy", "dot_general", "reduce_max"}
 _KEEP_ROWS |= {"reduce_min", "reduce_sum", "slice", "split", "squeeze", "stack", "stop_gradient", "transpose"}
 
@@ -78,8 +79,13 @@ def as_model(function: Function, names: Any, order: int, x: Any, length: int) ->
     out = traced.jaxpr.outvars[0].aval
     if out.shape != (length,) or jnp.issubdtype(out.dtype, jnp.complexfloating):
         raise ValueError(
-            f"the model gives {out.str_short()} for {length} rows, but must give one real number for each row: "
+            f"the model gives {out.str_short()} for {length} rows, but must give one real number each: "
             "write it for one fit, with no batch axes"
+        )
+    if (size := sum(len(program.eqns) for program in programs(traced.jaxpr))) > _MOST_OPERATIONS:
+        raise ValueError(
+            f"the model has {size} operations, but at most {_MOST_OPERATIONS} compile in good time: "
+            "replace its Python loops by array arithmetic or jax.lax.scan"
         )
     row = _for_one_row(traced, length)
     return Model(row or traced, names, count, None if row else length), captured

@@ -11,11 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxfit._fit import Fit
-from jaxfit._interface.inputs import as_abscissas, as_array, as_choice, as_column, as_count, as_weights
+from jaxfit._interface.inputs import as_array, as_choice, as_count, as_weights
 from jaxfit._interface.status import Status, flag
 from jaxfit._iterative.derivative import vary
-from jaxfit._iterative.fit import Iterated, iterated_fields
+from jaxfit._iterative.fit import iterated_fields
 from jaxfit._iterative.marquardt import Minimum, Settings, minimise
 from jaxfit._iterative.objective import Objective, gaussian, poisson
 from jaxfit._kernel import CAPTURED, Argument, Kernel, staged
@@ -23,83 +22,12 @@ from jaxfit._moments.table import cleaned
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.double import power_of_two
 from jaxfit._numerics.loops import per_fit, sum_rows
+from jaxfit._regression.curve_fit import CurveFit, Predictors, as_rows, as_vector, patched
 from jaxfit._regression.model import Model, as_model
-from jaxfit._result import static
 
-Predictors = ArrayLike | tuple[ArrayLike, ...]
 Params = ArrayLike | Mapping[str, ArrayLike]
 
 _NOISES = {"gaussian": gaussian, "poisson": poisson}
-
-
-class CurveFit(Iterated):
-    """A fitted model. `covariance()` is of `params`, or of a dict's values in the order of its sorted keys."""
-
-    params: Any
-    """An array `(..., p)` or a dict, as `start` was."""
-    rss: Array
-    """The weighted sum of squared residuals."""
-    deviance: Array
-    """What was minimised: `rss`, or for counts twice the log-likelihood ratio to a perfect fit."""
-    _captured: list[Array]
-    _model: Model = static()
-    _counts: bool = static()
-
-    _exact = ("params", "_captured")
-
-    @property
-    def min_points(self) -> int:
-        return self._root.shape[-1]
-
-    def predict(self, x: Predictors) -> Array:
-        """The model at scalars or at `(..., k)`."""
-        return self._at(CurveFit._value, x, mode="predict")
-
-    def stderr_at(self, x: Predictors, *, absolute_sigma: bool | None = None) -> Array:
-        """The standard error of `predict(x)`."""
-        return self._at(Fit._stderr_at, x, absolute_sigma=self._trusts(absolute_sigma))
-
-    def residuals(self, x: Predictors, y: ArrayLike) -> Array:
-        """`y - predict(x)`."""
-        return self._on_rows(CurveFit._value, *jax.tree.leaves(_as_rows(x, y)), mode="residuals")
-
-    def distances(self, x: Predictors, y: ArrayLike) -> Array:
-        """The size of each residual."""
-        return self._on_rows(CurveFit._value, *jax.tree.leaves(_as_rows(x, y)), mode="distances")
-
-    def _at(self, method: Callable[..., Array], x: Predictors, **options: Any) -> Array:
-        columns = [as_array("x", v) for v in _as_tuple(x)]
-        out = self._on_rows(method, *(v if v.ndim else v[None] for v in columns), **options)
-        return out if any(v.ndim for v in columns) else out[..., 0]
-
-    def _on_rows(self, method: Callable[..., Array], *columns: Array, **options: Any) -> Array:
-        if (given := len(columns) - (options.get("mode", "predict") != "predict")) != self._model.predictors:
-            raise ValueError(f"x holds {given} predictors, but the model takes {self._model.predictors}")
-        model = self._model.for_length(max(x.shape[-1] for x in columns))
-        about = Argument("the data", 1, rows=model.by_row)
-        return self._evaluate(method, *((about, x) for x in columns), model=model, **options)
-
-    def _value(self, *columns: Array, model: Model, mode: str) -> Array:
-        columns, finite = jnp.broadcast_arrays(*columns), True
-        x = tuple(columns[: model.predictors])
-        if not model.by_row:
-            finite = jnp.isfinite(jnp.array(x)).all(0)
-            x = _patched(x, finite)
-        value = jnp.where(finite, model(self._captured, _as_vector(self.params), x), jnp.nan)
-        return (
-            value
-            if mode == "predict"
-            else columns[-1] - value
-            if mode == "residuals"
-            else jnp.abs(columns[-1] - value)
-        )
-
-    def _leverage(self, *x: Array, model: Model) -> Array:
-        slopes = jax.jacfwd(model, 1)(self._captured, _as_vector(self.params), jnp.broadcast_arrays(*x))
-        return ((jnp.where(slopes == slopes, slopes, 0) @ self._root) ** 2).sum(-1)
-
-    def _knows_noise(self) -> bool:
-        return self._counts
 
 
 def fit_curve(
@@ -133,17 +61,9 @@ def fit_curve(
     >>> print(f"{fit.params['size']:.3f} {fit.params['life']:.3f} {fit.ok}")
     8.000 1.443 True
     """
-    columns, y = _as_rows(x, y)
-    names = tuple(sorted(start)) if isinstance(start, Mapping) else None
-    first: Any = (
-        {name: as_array(name, start[name]) for name in names}
-        if names
-        else as_array("start", start or [] if names == () else start)
-    )
-    if not names and not (first.ndim and first.shape[-1]):
-        raise ValueError(
-            f"start has shape {first.shape}, but must be (..., p) or a dict: write one parameter as [p]"
-        )
+    columns, y = as_rows(x, y)
+    first = _as_start(start)
+    names = tuple(first) if isinstance(first, dict) else None
     traced, captured = as_model(model, names, len(names) if names else first.shape[-1], x, y.shape[-1])
     args = columns, y, as_weights(weights, y.shape[-1]), first, _as_bounds(bounds, first), captured
     options = {
@@ -153,17 +73,15 @@ def fit_curve(
     return _kernel(traced.by_row, names is None)(*args, model=traced, **options)
 
 
-def _as_tuple(x: Predictors) -> tuple:
-    return x if isinstance(x, tuple) else (x,)
-
-
-def _as_rows(x: Predictors, y: ArrayLike) -> tuple[tuple[Array, ...], Array]:
-    if isinstance(x, tuple) and not (x and all(np.ndim(v) for v in x)):
+def _as_start(start: Params) -> Any:
+    if isinstance(start, Mapping) and start:
+        return {name: as_array(f"start[{name!r}]", start[name]) for name in sorted(start)}
+    vector = as_array("start", [] if isinstance(start, Mapping) else start)
+    if vector.shape[-1:] in ((), (0,)):
         raise ValueError(
-            "x is a tuple, so it must hold one array (..., m) for each predictor: pass numbers as a list"
+            f"start has shape {vector.shape}, but must be (..., p) or a dict: write one parameter as [p]"
         )
-    length = as_abscissas(_as_tuple(x)[0]).shape[-1]
-    return tuple(as_column("x", v, length) for v in _as_tuple(x)), as_column("y", y, length)
+    return vector
 
 
 def _as_bounds(bounds: Any, start: Any) -> Any:
@@ -183,18 +101,6 @@ def _as_bounds(bounds: Any, start: Any) -> Any:
     if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
         raise ValueError("bounds must be a pair (lower, upper)")
     return None if bounds is None else (side(bounds[0], -np.inf), side(bounds[1], np.inf))
-
-
-def _as_vector(params: Any) -> Array:
-    if not isinstance(params, dict):
-        return params.astype(float)
-    return jnp.stack(jnp.broadcast_arrays(*(x.astype(float) for x in jax.tree.leaves(params))), -1)
-
-
-def _patched(x: tuple[Array, ...], keep: Array) -> tuple[Array, ...]:
-    """Predictors in which a row that is kept stands in for those that are not."""
-    first = keep & (jnp.cumsum(keep) == 1)
-    return tuple(jnp.where(keep, v, lax.stop_gradient(jnp.where(first, v, 0).sum())) for v in x)
 
 
 class _Units(NamedTuple):
@@ -219,8 +125,8 @@ def _pose(
 
     def counted(_: None, row: tuple, w: Array | None) -> tuple[Array, Array, Array]:
         y = row[0] if noise == "gaussian" else jnp.where(row[0] < 0, jnp.nan, row[0])
-        row, w, count = cleaned(jnp.array([y, *row[1]], float), w)
-        return w, count, w * jnp.abs(row[0])
+        values, w, count = cleaned(jnp.array([y, *row[1]], float), w)
+        return w, count, w * jnp.abs(values[0])
 
     def predicted(params: Array, shared: tuple, row: tuple, *weights: Array | None) -> tuple[Array, Array]:
         (captured, units), (y, x) = shared, jax.tree.map(lambda v: v.astype(float), row)
@@ -228,11 +134,11 @@ def _pose(
         if (
             weights and weights[0] is not None
         ):  # Rows without weight still reach the model, unless they harm it.
-            x = _patched(x, (weights[0] > 0) | jnp.isfinite(jnp.array(x)).all(0))
-            x = _patched(x, (weights[0] > 0) | jnp.isfinite(model(captured, params, x)))
+            x = patched(x, (weights[0] > 0) | jnp.isfinite(jnp.array(x)).all(0))
+            x = patched(x, (weights[0] > 0) | jnp.isfinite(model(captured, params, x)))
         return model(captured, params, x) * inverse, y * inverse
 
-    rank, start, bounds = y.ndim - 1, _as_vector(start), bounds and tuple(map(_as_vector, bounds))
+    rank, start, bounds = y.ndim - 1, as_vector(start), bounds and tuple(map(as_vector, bounds))
     weight, rows, size = sum_rows(counted, rank, None, (y, x), weights)
     valid = (rows >= 0) & jnp.isfinite(start).all(-1) & (bounds is None or (bounds[0] <= bounds[1]).all(-1))
     status, units = flag(flag(jnp.int32(0), rows == 0, Status.EMPTY), ~valid, Status.INVALID), None
@@ -273,8 +179,9 @@ def _vary(found: Minimum, *args: Any, **options: Any) -> Minimum:
     )
 
 
-def _fit_curve(found: Minimum, *args: Any, model: Model, noise: str, steps: int) -> CurveFit:
-    objective, _, _, rows = _pose(*args, model=model, noise=noise)
+def _fit_curve(found: Minimum, *args: Any, **options: Any) -> CurveFit:
+    model, noise = options["model"], options["noise"]
+    objective, _, _, rows = _pose(*args, **options)
     (captured, units), squares = objective.shared, found.cost
     if noise == "poisson":
         squares = dataclasses.replace(objective, noise=gaussian).varied(found.status)

@@ -84,9 +84,7 @@ def _first_sums(problem: Problem, factor: Factor, answer: Answer) -> tuple[Array
         t = t if w is None else jnp.where(w > 0, t, 0)
         return jnp.einsum("...m,...mn->...n", t, per_fit(design, rank + 1, fixed, data, w))[..., None, :]
 
-    shared = jax.tree.map(
-        lambda x: jnp.expand_dims(x, rank), ((factor, table.shared), answer._replace(theta=None))
-    )
+    shared = jax.tree.map(lambda x: jnp.expand_dims(x, rank), ((factor, table.shared), answer))
     gradient = in_chunks(product, (*shared, table.data, problem.b, problem.weights), rank, 2)[..., 0, :]
     squares = (answer.variance + (0 if intercept else answer.mean**2)) * (
         factor.weight if problem.weights is None else 1

@@ -50,6 +50,10 @@ class Fit(Result):
     def _knows_noise(self) -> bool:
         return False
 
+    def _deviations(self, *args: Any) -> Any:
+        """From a batch and its kernel's arguments, the noise `(..., n)` of each distance at unit weight."""
+        return 1.0
+
     def _unit_covariance(self) -> Array:
         """The covariance of the parameters if the weights summed to one and were `1 / sigma**2`."""
         raise NotImplementedError

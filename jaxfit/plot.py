@@ -19,8 +19,6 @@ from jaxfit._geometry.line import line_mse
 from jaxfit._geometry.shape import Shape
 from jaxfit._geometry.sphere import SphereFit
 from jaxfit._geometry.subspace import SubspaceFit
-from jaxfit._outliers.ransac import RansacFit
-from jaxfit._outliers.robust import RobustFit
 from jaxfit._regression.lstsq import LstsqFit
 
 __all__ = ["descent", "fit"]
@@ -57,10 +55,14 @@ def fit(
     _check_single(result)
     if confidence is not None and not 0 < confidence < 1:
         raise ValueError(f"confidence is {confidence}, but must be between 0 and 1, or None")
+    if not data:
+        raise TypeError("the data is missing: pass it after the result, as for its distances()")
+    if np.ndim(data[-1]) != (2 if isinstance(getattr(result, "fit", result), Shape | AlignFit) else 1):
+        raise ValueError(f"the data has shape {np.shape(data[-1])}, but must be that of one fit: index it")
     inner = getattr(result, "fit", result)
     points, nearest = _points_and_nearest(inner, data)
     shown = np.isfinite(points).all(-1) & (True if weights is None else np.asarray(weights) > 0)
-    is_flat, inliers = points.shape[-1] == 2, shown & _inliers(result, data)
+    is_flat, inliers = points.shape[-1] == 2, shown & np.asarray(getattr(result, "inliers", True))
     ax = _axes(ax, is_flat)
     size = float(np.clip(1500 / max(shown.sum(), 1), 1, 16))
     ax.scatter(*points[inliers].T, s=size, color="C0", linewidths=0, label="data", zorder=3)
@@ -150,12 +152,6 @@ def _axes(ax: Axes | None, is_flat: bool) -> Any:
     if (ax.name == "3d") == is_flat:
         raise ValueError('ax must have projection="3d" for a fit in space, and only then')
     return ax
-
-
-def _inliers(result: Any, data: tuple) -> Any:
-    if isinstance(result, RobustFit):
-        return ~(np.asarray(result.distances(*data)) > 3 * np.asarray(result.scale))
-    return np.asarray(result.inliers) if isinstance(result, RansacFit) else True
 
 
 def _points_and_nearest(fit: Any, data: tuple) -> tuple[np.ndarray, np.ndarray]:

@@ -161,12 +161,13 @@ def test_a_model_that_gives_nan_backs_off():
     assert_close(fit.params[0], 0.01, 1e-6)
 
 
-def test_unix_times_and_redundant_parameters():
+@pytest.mark.parametrize("bounds", [None, (None, [9e9, 9e12])])
+def test_unix_times_and_redundant_parameters(bounds):
     x, noise = 1_700_000_000 + np.arange(100), np.random.default_rng(0).standard_normal(100)
     x = np.array([x, np.full(100, 3)])
     y = 2.0 * np.arange(100) + noise
     fit, line = (
-        fit_curve(lambda p, t: p[0] * t + p[1], x, y, start=[1, 1]),
+        fit_curve(lambda p, t: p[0] * t + p[1], x, y, start=[1, 1], bounds=bounds),
         lstsq(x[0, :, None], y, intercept=True),
     )
     assert fit.status.tolist() == [Status.OK, Status.DEGENERATE]
@@ -218,6 +219,8 @@ def test_poisson_fits_are_unbiased_at_low_counts():
         ({"start": {}}, ValueError, "start"),
         ({"bounds": ([0, 0], 1)}, ValueError, r"bound has shape \(2,\)"),
         ({"start": {"a": 1}, "model": lambda p, t: t, "bounds": ({"b": 0}, 1)}, ValueError, "keys"),
+        ({"start": [1, 1]}, ValueError, "past the end of its 2 parameters"),
+        ({"x": np.ones((30, 2))}, ValueError, "pass a tuple"),
         ({"noise": "normal"}, ValueError, "'gaussian', 'poisson'"),
         ({"x": (1, 2, 3)}, ValueError, "one array"),
     ],
@@ -225,3 +228,46 @@ def test_poisson_fits_are_unbiased_at_low_counts():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         fit_curve(**{"model": decay, "x": T, "y": T, "start": START} | change)
+
+
+def test_counts_leave_a_start_whose_mean_is_zero():
+    x, counts = np.arange(6.0), np.array([[0, 4, 3, 4, 3, 4.0], [1, 4, 3, 4, 3, 4]])
+    fit = fit_curve(
+        lambda p, x: p[0] + p[1] * x, x, counts, start=[[[0, 1]], [[1, 1]]], bounds=(0, None), noise="poisson"
+    )
+    assert fit.ok.all()
+    assert_close(fit.params[0], fit.params[1], 1e-9)
+
+
+def test_singular_steps_and_branches_not_taken_do_not_harm_derivatives():
+    def model(p, t):
+        ramp = jnp.where(t > 2, jnp.sqrt(p[0] * (t - 2)), p[0] * (t - 2))
+        return ramp + jnp.exp(-(jnp.log(t / p[1]) ** 2)) + 1 / (1 + jnp.exp(p[2] * (2 - t) + 900 * (t < 1)))
+
+    def rate(y):
+        return fit_curve(model, T, y, start=truth).params[0]
+
+    truth = np.float32([2, 1.5, 3])
+    with jax.numpy_dtype_promotion("standard"):
+        y = np.asarray(model(truth, T)) + 0.01 * np.cos(9 * T)
+    assert_close(
+        jax.grad(rate)(y) @ np.sin(T),
+        derivative(lambda t: rate(np.float64(y) + t * np.sin(np.float64(T)))),
+        1e-5,
+    )
+    assert_close(rate(np.float64(y)), 2, 1e-2)
+
+
+def test_an_absent_peak_ends_on_its_bound():
+    def peak(p, t):
+        return p[0] * jnp.exp(-((t - p[1]) ** 2)) + p[2]
+
+    fit = fit_curve(
+        peak,
+        T,
+        1 - np.exp(-((T - 2) ** 2)) / 9,
+        start=np.float32([1, 2, 1]),
+        bounds=([0, 1.9, 0], [9, 2.1, 9]),
+    )
+    assert (fit.status, fit.params[0]) == (Status.DEGENERATE, 0)
+    assert fit.steps < 20

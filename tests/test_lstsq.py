@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 
@@ -317,3 +318,8 @@ def test_bad_arguments_name_the_fix():
         lstsq(a, a[:, 0], ridge=-1)
     with pytest.raises(TypeError, match="b is missing"):
         lstsq(a)
+
+
+def test_a_pandas_table_of_mixed_and_nullable_columns():
+    table = pd.DataFrame({"x": [0, 1, 2, None, 4], "flag": [True, False, False, True, True]}).convert_dtypes()
+    assert_close(lstsq(table, [3, 2, 4, 0, 11], table.x.notna()).coef, np.array([2, 3]), 1e-14)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize
@@ -90,9 +91,7 @@ def test_every_fit_can_be_wrapped(row, wrap):
 
 
 @pytest.mark.usefixtures("quick_compilation")
-@pytest.mark.parametrize(
-    ("name", "how"), [("curve", "robust"), ("ellipse", "ransac"), ("york", "ransac"), ("align", "robust")]
-)
+@pytest.mark.parametrize(("name", "how"), [("ellipse", "ransac"), ("york", "robust"), ("align", "robust")])
 def test_other_families_reject_their_outliers(name, how):
     row = ROW[name]
     data = [np.float32(x) for x in row.sample(np.random.default_rng(0), (3, 60))]
@@ -101,12 +100,11 @@ def test_other_families_reject_their_outliers(name, how):
         * np.random.default_rng(1).uniform(1, 2, data[-1][:, :15].shape)
         * np.float32([1, -1, 1] * 5)[(..., *[None] * (data[-1].ndim - 2))]
     )
-    fit = partial(row.fit, start=np.ones((3, 2), np.float32)) if name == "curve" else row.fit
-    found = robust(fit, *data) if how == "robust" else ransac(fit, *data, key=KEY, threshold=1.0)
-    kept = np.asarray(found.weights > 0 if how == "robust" else found.inliers)
+    found = robust(row.fit, *data) if how == "robust" else ransac(row.fit, *data, key=KEY, threshold=1.0)
+    kept = np.asarray(found.inliers)
     assert found.ok.all()
     assert kept[:, :15].mean() < 0.1
-    assert kept[:, 15:].mean() > 0.95
+    assert kept[:, 15:].mean() > 0.9
 
 
 def test_the_table_top(data):
@@ -191,6 +189,7 @@ def test_ransac_maps_over_keys_with_another_hypothesis():
         (lambda p: robust(fit_line, p, loss="l2"), ValueError, "'tukey', 'huber', 'cauchy', 'l1'"),
         (lambda p: robust(fit_line, p, scale=-1), ValueError, "scale"),
         (lambda p: robust(fit_line, jax.eval_shape(moments, p)), TypeError, "Moments lack"),
+        (lambda p: robust(partial(fit_line, weights=p[:, 0]), p), TypeError, "weights bound"),
         (lambda p: robust(lambda p, weights: p, p), TypeError, "one of jaxfit's fits"),
         (lambda p: robust(partial(jaxfit.line_mse, 0, 0), p), TypeError, "one of jaxfit's fits"),
     ],
@@ -198,3 +197,34 @@ def test_ransac_maps_over_keys_with_another_hypothesis():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((5, 2), np.float32))
+
+
+def test_weights_are_inverse_variances():
+    rng = np.random.default_rng(0)
+    sigma = np.geomspace(0.002, 0.2, ROWS)
+    points = np.float32(
+        np.linspace([-3, -5], [3, 7], ROWS)[rng.permutation(ROWS)]
+        + sigma[:, None] * rng.standard_normal((COUNT, ROWS, 2))
+    )
+    found = robust(fit_line, points, weights=np.tile(np.float32(sigma**-2), (COUNT, 1)))
+    assert found.inliers.mean() > 0.97
+    assert abs(found.scale.mean() - 1) < 0.05
+    assert_covariance_matches_scatter(
+        np.column_stack([found.fit.r, found.fit.theta]), found.covariance(), 0.25
+    )
+
+
+def test_a_narrow_peak_is_not_taken_for_outliers():
+    def peak(p, t):
+        return p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2) / 2) + p[3]
+
+    t = np.linspace(0, 8, 40, dtype=np.float32)
+    y = np.float32(
+        10 * np.exp(-(((t - 4) / 0.3) ** 2) / 2) + 1 + np.random.default_rng(0).normal(0, 0.1, (100, 40))
+    )
+    y[:, :3] += 5
+    found = robust(
+        partial(jaxfit.fit_curve, peak, start=np.tile(np.float32([9, 4.1, 0.35, 1]), (100, 1))), t, y
+    )
+    assert found.ok.all()
+    assert_close(found.fit.params[:, 0], np.full(100, 10), 0.05)

@@ -106,5 +106,15 @@ def test_exact_lines_and_bad_errors():
 
 def test_gradients_in_the_errors():
     sigma, rho = jax.grad(lambda s, r: fit_york(POINTS, sigma=s, correlation=r).slope, (0, 1))(SIGMA, RHO)
+    sigma, rho = np.float64(sigma), np.float64(rho)
     expected = derivative(lambda t: york(POINTS, SIGMA + t * SIGMA * sigma, RHO + t * rho).slope[0])
     assert_close(np.vdot(sigma, SIGMA * sigma) + np.vdot(rho, rho), expected, 1e-6)
+
+
+def test_fully_correlated_errors_along_the_line():
+    rng = np.random.default_rng(3)
+    sigma = 10 ** rng.uniform(-2, -0.7, (COUNT, ROWS, 2))
+    points = rng.random((COUNT, ROWS, 1)) + sigma * rng.standard_normal((COUNT, ROWS, 1))
+    errors, weights = np.subtract(*points.T).T, np.subtract(*sigma.T).T ** -2
+    at_truth = (weights * (errors - np.average(errors, 1, weights, keepdims=True)) ** 2).sum(1)
+    assert (york(points, sigma, 1).mswd * (ROWS - 2) <= at_truth + 4).mean() > 0.995

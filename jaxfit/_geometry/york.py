@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit._geometry.line import LineFit, placement
 from jaxfit._interface.inputs import as_array, as_points, as_weights
-from jaxfit._interface.status import has_values
+from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._iterative.derivative import vary
 from jaxfit._iterative.marquardt import Minimum, Settings, minimise
 from jaxfit._iterative.objective import Objective
@@ -29,6 +29,7 @@ from jaxfit._numerics.eigen import diagonal
 from jaxfit._numerics.loops import per_fit
 from jaxfit._numerics.queues import redo
 
+_SOFTENINGS = np.array([1e-1, 1e-2, 1e-3, 1e-4, 1e-6, 0])
 _ANGLES = np.arange(16) * np.pi / 16
 _TRIALS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], -1).round(12)
 
@@ -44,6 +45,11 @@ class YorkFit(LineFit):
     def _knows_noise(self) -> bool:
         return True
 
+    def _deviations(self, *args: Any) -> Array:
+        sigma, rho = (x.astype(float) for x in args[2:])
+        x, y = jnp.unstack(sigma * self.direction[..., None, ::-1], axis=-1)
+        return sqrt(x * x + y * y - 2 * rho * x * y + 4 * EPS * (sigma * sigma).sum(-1))
+
 
 class _Chart(NamedTuple):
     """The lines `(normal + params[0] turn) . z = offset + params[1]`, for `z = (point - mean) / units`."""
@@ -55,6 +61,8 @@ class _Chart(NamedTuple):
     offset: Array
     noise: Array
     """The unit of `sigma / units`."""
+    softening: Array
+    """How far correlations are drawn toward zero, while the line is sought."""
 
     def line(self, params: Array) -> tuple[Array, Array]:
         return self.normal + params[0] * self.turn, self.offset + params[1]
@@ -62,6 +70,7 @@ class _Chart(NamedTuple):
     def point(self, row: tuple) -> tuple[Array, Array]:
         """`z`, and its covariance."""
         point, sigma, rho = row
+        rho = rho * (1 - self.softening)
         x, y = sigma * jnp.ones(2) * (1 / (self.units * self.noise))
         return (point - self.mean) * (1 / self.units), jnp.array([[x * x, rho * x * y], [rho * x * y, y * y]])
 
@@ -94,7 +103,7 @@ def _whitened(found: Summed) -> tuple[Centred, _Chart]:
     (xx, xy), (_, yy) = moments.covariance / jnp.outer(sizes, sizes) + 1e-14 * np.eye(2)
     normal = jnp.array([-xy / xx, 1]) * inverse_sqrt(jnp.maximum(yy - xy * xy / xx, 1e-14))
     turn, one = jnp.array([inverse_sqrt(xx), 0]), jnp.ones(())
-    return moments, _Chart(moments.mean, sizes * moments.scale, normal, turn, 0 * one, one)
+    return moments, _Chart(moments.mean, sizes * moments.scale, normal, turn, 0 * one, one, 0 * one)
 
 
 def _best_of_fan(objective: Objective, chart: _Chart) -> _Chart:
@@ -120,16 +129,30 @@ def _solve(
     table = Table(rows, weights, row=_checked)
     moments, chart = per_fit(_whitened, table.rank, summed(table))
     objective = Objective(rows, weights, None, moments.weight, moments.status, _error)
-    chart = chart._replace(noise=power_of_two(objective.mean(lambda c, row: (row[1] / c.units).sum(), chart)))
+    noise, tight = objective.mean(
+        lambda c, row: ((row[1] / c.units).sum(), 1.0 * (jnp.abs(row[2]) > 0.9)), chart
+    )
+    is_tight = (tight > 0) & (steps > 0)
+    chart = chart._replace(noise=power_of_two(noise), softening=jnp.where(is_tight, _SOFTENINGS[0], 0))
 
     # Errors that rival the spread can give the cost several minima. Then start from the best of a fan.
     is_blurred = (chart.noise > 1 / 2) | (jnp.abs(chart.normal[..., 1]) < 2)
     chart = redo(is_blurred & has_values(moments.status), _best_of_fan, (objective, chart), chart)
-    settings = Settings(steps, points.dtype == np.float64, damping=1e-6, reach=1.0)
-    found = minimise(
-        dataclasses.replace(objective, shared=chart), jnp.zeros((1,) * table.rank + (2,)), settings
+
+    # So can tight correlations, each of which puts a ridge where the line runs along that point's error.
+    # Those fits approach their own cost through smoother ones, while the others wait.
+    def descend(stage: Array, found: Minimum) -> Minimum:
+        softening = jnp.where(is_tight, jnp.asarray(_SOFTENINGS)[stage], 0)
+        status = flag(moments.status, ~is_tight & (stage < last), Status.EMPTY)
+        softened = dataclasses.replace(objective, shared=chart._replace(softening=softening), status=status)
+        return minimise(softened, found.params, Settings(steps, points.dtype == np.float64, 1e-6, reach=1.0))
+
+    last, zero, zeros = len(_SOFTENINGS) - 1, jnp.zeros(is_tight.shape), jnp.zeros((*is_tight.shape, 2))
+    blank = Minimum(
+        zeros, zero, zeros[..., None] * np.eye(2), zeros, zero.astype(jnp.int32), zero.astype(jnp.int32)
     )
-    return moments, chart, found
+    found = lax.fori_loop(jnp.where(is_tight.any(), 0, last), last + 1, descend, blank)
+    return moments, chart._replace(softening=zero), found
 
 
 def _vary(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int) -> tuple:

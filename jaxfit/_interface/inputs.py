@@ -18,7 +18,8 @@ def as_array(name: str, value: Any) -> Array:
         elif np.ma.isMaskedArray(value):
             raise TypeError(f"{name} is a masked array: pass its data, and the rows to keep as weights")
         else:
-            value = np.asarray(value)
+            is_mixed = hasattr(value, "dtypes") and np.asarray(value).dtype == object  # A pandas table.
+            value = np.asarray(value.astype(float) if is_mixed else value)
             if value.dtype.kind in "iuf" and value.dtype.itemsize >= 8:
                 value = value.astype(np.float64, copy=False)
     if value.dtype.kind not in "biuf" and not jnp.issubdtype(value.dtype, jnp.floating):

@@ -21,7 +21,7 @@ from jaxfit._numerics.double import EPS
 from jaxfit._numerics.eigen import diagonal, symmetric
 from jaxfit._numerics.loops import per_fit
 from jaxfit._numerics.queues import iterate
-from jaxfit._numerics.triangular import cholesky, over_triangle
+from jaxfit._numerics.triangular import cholesky, over_triangle, under_triangle
 
 Bounds = tuple[Array, Array] | None
 
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
     """The size that a parameter has in effect when its value is zero."""
     whitens: bool = False
     """Whether to sum in a basis that made the last Jacobian orthonormal. Like Cholesky QR, that keeps the
-    condition number from being squared. It cannot go with bounds."""
+    condition number from being squared."""
 
     @property
     def floor(self) -> float:
@@ -77,10 +77,11 @@ class _Point(NamedTuple):
     def triangle(self, damping: Array, free: Array) -> Array:
         """Cholesky's factor of the damped normal matrix of the free parameters."""
         eye, damping = np.eye(len(free)), damping + (self.squares == 0) + (1 - free)
+        normal = symmetric(self.normal) * jnp.outer(free, free)
         if self.basis is None:
-            return cholesky(symmetric(self.normal) * jnp.outer(free, free) + damping * eye)
+            return cholesky(normal + damping * eye)
         basis = jnp.triu(self.basis)
-        return cholesky(symmetric(self.normal * (1 + _SHIFT * eye) + (basis.T * damping) @ basis))
+        return cholesky(symmetric(normal * (1 + _SHIFT * eye) + (basis.T * damping) @ basis))
 
     def root(self, floor: float, free: Array) -> Array:
         basis = jnp.eye(len(free)) if self.basis is None else jnp.triu(self.basis)
@@ -151,9 +152,10 @@ def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, sett
     newton = trial.newton(settings.floor, trial.free(bounds))
     promise = newton @ newton
     # Where a column all but vanishes, its parameter has run onto a plateau that it could never leave.
-    is_sane = (
-        is_finite(trial.cost + promise + trial.squares.sum()) & (trial.squares >= 1e-3 * best.squares).all()
-    )
+    # That may be so, though, where a bound is reached or holds the parameter.
+    is_kept = (trial.squares >= 1e-3 * best.squares) | _on_bound(trial.params, bounds)
+    is_kept |= (_on_bound(trial.params, bounds) & (trial.params != best.params)).any()
+    is_sane = is_finite(trial.cost + promise + trial.squares.sum()) & is_kept.all()
 
     # Close to the minimum, rounding hides the change in the cost, but not that in the promise.
     blur = 16 * EPS * (best.cost + jnp.sqrt(best.cost * _size(best, settings)))
@@ -184,13 +186,16 @@ def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, sett
     is_found |= is_close & ~is_taken & (old.gain <= old.promise / 64)
     is_found &= old.steps >= (1 if settings.whitens else -1)  # The basis needs passes to settle.
     status = flag(jnp.where(is_found, 0, old.status), is_first & ~is_sane, Status.INVALID)
+    basis = old.basis
+    if basis is not None:  # A parameter on its bound keeps a column to itself, so that it can be held.
+        basis = jnp.where(is_taken, trial.root(settings.floor, trial.free(bounds)), basis)
+        alone = _on_bound(following, bounds) | (diagonal(basis) == 0)
+        basis = jnp.where(alone[:, None] | alone, np.eye(len(alone)), basis)
     new = _Search(
         best=best,
         promise=jnp.where(is_taken, promise, old.promise),
         trial=following,
-        basis=None
-        if old.basis is None
-        else jnp.where(is_taken, trial.root(settings.floor, trial.free(None)), old.basis),
+        basis=basis,
         stride=stride,
         gain=jnp.where(is_second, old.gain, gain),
         metric=metric,
@@ -211,9 +216,12 @@ def _proposal(point: _Point, stride: Array, damping: Array, bounds: Bounds) -> t
     basis = np.eye(len(free)) if point.basis is None else jnp.triu(point.basis)
     triangle = point.triangle(damping, free)
     halfway = over_triangle((point.gradient + pull @ basis) * free, triangle)
-    step = -over_triangle(halfway[::-1], triangle.T[::-1, ::-1])[::-1]
+    step = -under_triangle(triangle, halfway)
     end = _clipped(point.params + basis @ step, bounds)
-    step = step if bounds is None else end - point.params
+    if bounds is not None:
+        step = jnp.where(
+            (end == point.params + basis @ step).all(), step, under_triangle(basis, end - point.params)
+        )
     return end, -step @ (2 * point.gradient + symmetric(point.normal) @ step)
 
 
@@ -246,6 +254,10 @@ def _size(point: _Point, settings: Settings) -> Array:
 
 def _clipped(params: Array, bounds: Bounds) -> Array:
     return params if bounds is None else jnp.minimum(jnp.maximum(params, bounds[0]), bounds[1])
+
+
+def _on_bound(params: Array, bounds: Bounds) -> Array:
+    return jnp.zeros(len(params), bool) if bounds is None else (params <= bounds[0]) | (params >= bounds[1])
 
 
 def _either(condition: Array, a: Any, b: Any) -> Any:

@@ -16,21 +16,22 @@ from jaxfit._numerics.eigen import symmetric
 from jaxfit._numerics.loops import NARROW, per_row, sum_rows
 from jaxfit._numerics.rules import Function
 
-Noise = Callable[[Array, Array], tuple[Array, Any]]
-"""The cost of a value against its target, and the information `i`. Its slope is `2 i (value - target)`."""
+Noise = Callable[[Array, Array], tuple[Array, Array, Any]]
+"""The cost of a value against its target, half its slope, and half the curvature that is expected of it."""
 
 
-def gaussian(value: Array, target: Array) -> tuple[Array, Any]:
+def gaussian(value: Array, target: Array) -> tuple[Array, Array, Any]:
     """The squared error."""
-    return (value - target) ** 2, 1.0
+    return (value - target) ** 2, value - target, 1.0
 
 
-def poisson(mean: Array, count: Array) -> tuple[Array, Any]:
-    """The deviance, or NaN for a negative mean."""
-    mean = jnp.where(mean < 0, jnp.nan, mean) + 2.0**-500  # A tail that underflows is still possible.
+def poisson(mean: Array, count: Array) -> tuple[Array, Array, Any]:
+    """The deviance, in a unit near the average count, or NaN for a negative mean."""
+    mean = jnp.where(mean < 0, jnp.nan, mean) + 2.0**-44  # A tail that underflows is still possible.
     excess = divide(mean - count, count)
     log = jnp.where(excess > -0.5, jnp.log1p(jnp.maximum(excess, -0.5)), jnp.log(divide(mean, count, 1.0)))
-    return 2 * (mean - count - count * log), 1 / mean
+    # At no count the cost is straight. A curvature without bound there would pin the mean to zero.
+    return 2 * (mean - count - count * log), 1 - count / mean, 1 / (mean + jnp.where(count == 0, 2.0**-20, 0))
 
 
 class Linearised(NamedTuple):
@@ -95,7 +96,7 @@ class Objective:
 
         def by_row(params: Array, shared: Any, row: Any) -> tuple[Array, Array, Array]:
             (value, target), slopes = jax.value_and_grad(self.model, has_aux=True)(params, shared, row)
-            # The chain rule gives 0 * inf where a power of zero, say, does not move at all.
+            # The chain rule gives 0 * inf where an exponential overflows and the value does not move.
             return value, target, jnp.where(slopes == slopes, slopes, 0)
 
         def at_once(params: Array, shared: Any, rows: Any, weights: Any, status: Array) -> tuple:
@@ -108,16 +109,16 @@ class Objective:
         def terms(fixed: tuple, row: Any) -> tuple:
             params, shared, basis = fixed
             value, target, slopes = by_row(params, shared, row) if self.by_row else row
-            cost, information = self.noise(value, target)
+            cost, score, information = self.noise(value, target)
             turned = slopes if basis is None else slopes @ basis
-            return cost, jnp.asarray(information), value - target, target, slopes, turned
+            return cost, jnp.asarray(information), score, target, slopes, turned
 
         def products(w: Array, terms: tuple) -> Any:
-            cost, information, error, target, slopes, turned = terms
+            cost, information, score, target, slopes, turned = terms
             v = w * information
             normal = symmetric((v * turned.T) @ turned)
             squares = (v * slopes.T * slopes.T).sum(1)
-            sums = Linearised(w @ cost, (v * turned.T) @ error, normal, squares, v @ target**2)
+            sums = Linearised(w @ cost, (w * turned.T) @ score, normal, squares, v @ target**2)
             return sums if only is None else getattr(sums, only)
 
         def of_one_row(w: Array, terms: tuple) -> Any:

@@ -32,9 +32,9 @@ class Traced:
         """The shapes of the captured arrays."""
         return [var.aval.shape for var in self.jaxpr.constvars]
 
-    def __call__(self, captured: list[Array], *args: Any) -> Any:
+    def __call__(self, captured: list[Array], *args: Any, run: Function = jax.core.eval_jaxpr) -> Any:
         captured = [x.astype(var.aval.dtype) for x, var in zip(captured, self.jaxpr.constvars)]
-        return jax.tree.unflatten(self.tree, jax.core.eval_jaxpr(self.jaxpr, captured, *args))
+        return jax.tree.unflatten(self.tree, run(self.jaxpr, captured, *args))
 
     def __reduce__(self) -> tuple:
         return _retrace, self.recipe

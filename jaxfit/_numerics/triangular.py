@@ -34,3 +34,8 @@ def over_triangle(rows: Array, triangle: Array) -> Array:
         columns.append(rows[..., k] * (1 / triangle[k, k]))
         rows = rows - columns[k][..., None] * triangle[k]
     return jnp.stack(columns, -1)
+
+
+def under_triangle(triangle: Array, column: Array) -> Array:
+    """`inv(triangle) @ column`."""
+    return over_triangle(column[::-1], triangle.T[::-1, ::-1])[::-1]

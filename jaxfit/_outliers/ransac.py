@@ -21,7 +21,7 @@ from jaxfit._outliers.result import Guarded
 from jaxfit._outliers.sampling import search, trials_for
 from jaxfit._outliers.wrapped import Recipe, Wrapped, take_apart
 
-_REFITS = 100
+_REFITS, _REFITS_UNCONVERGED = 100, 5
 
 
 class RansacFit(Guarded):
@@ -126,25 +126,22 @@ def _solve(
     blank = wrapped.blank(batch)
     size = (blank if hypothesis.args is wrapped.args else hypothesis.blank(())).min_points
 
-    def score(distances: Array, weights: Array, shared: tuple) -> Array:
-        ratio = distances * (1 / shared[0][..., None])
-        return (weights * jnp.where(ratio < 1, ratio * ratio, 1)).sum(-1)
+    def measure(fit: Fit, rows: Wrapped, shared: tuple) -> tuple[Array, Array]:
+        distances = rows.distances(fit)
+        ratios = distances * (1 / shared[0][..., None])
+        return distances, (rows.prior() * jnp.where(ratios < 1, ratios * ratios, 1)).sum(-1)
 
-    def needed(distances: Array, weights: Array, shared: tuple) -> Array:
-        return trials_for(
-            ((distances <= shared[0][..., None]) & (weights > 0)).sum(-1),
-            (weights > 0).sum(-1),
-            size,
-            shared[1],
-        )
+    def needed(distances: Array, rows: Wrapped, shared: tuple) -> Array:
+        good = (distances <= shared[0][..., None]) & rows.present()
+        return trials_for(good.sum(-1), rows.present().sum(-1), size, shared[1])
 
     is_valid = (limit > 0) & (risk >= 0) & (risk < 1)
-    best = search(hypothesis, size, seed, most, score, needed, (limit, jnp.where(is_valid, risk, 1)))
-    distances = jnp.broadcast_to(best.distances.astype(wrapped.dtype), (*batch, wrapped.length))
+    best = search(hypothesis, size, seed, most, measure, needed, (limit, jnp.where(is_valid, risk, 1)))
+    distances = jnp.broadcast_to(best.errors.astype(wrapped.dtype), (*batch, wrapped.length))
     start = _Consensus(blank, distances, distances < 0, jnp.zeros(batch, int), jnp.ones(batch, bool))
     found = iterate(_refitted, lambda state: state.is_busy, start, (wrapped, limit), wrapped.length)
 
-    present = wrapped.prior() > 0
+    present = wrapped.present()
     inliers = present & (found.distances <= limit[..., None])
     is_sure = (
         (best.trials < most)
@@ -174,7 +171,8 @@ def _refitted(old: _Consensus, data: tuple[Wrapped, Array]) -> _Consensus:
     used = chosen(old.distances)
     fit = wrapped.weighted(used.astype(np.float32)).run()
     distances = wrapped.distances(fit)
-    is_busy = (chosen(distances) != used).any(-1) & has_values(fit.status) & (old.refits < _REFITS)
+    most = jnp.where(fit.status == Status.NOT_CONVERGED.value, _REFITS_UNCONVERGED, _REFITS)
+    is_busy = (chosen(distances) != used).any(-1) & has_values(fit.status) & (old.refits < most)
     return select(old.is_busy, _Consensus(fit, distances, used, old.refits + 1, is_busy), old)
 
 
@@ -183,7 +181,7 @@ def _beats_chance(ratios: Array, present: Array, size: int, trials: Array) -> Ar
     outliers = present & ~(ratios <= 1)
     others, count = outliers.sum(-1), present.sum(-1)
     # The outliers' density out to their median distance, with half as much again, gives a Poisson mean.
-    reach = median.threshold(ratios.astype(np.float32), outliers.astype(np.float32), jnp.asarray(0.5), bits=3)
+    reach = median.threshold(ratios.astype(np.float32), outliers, jnp.asarray(0.5), bits=3)
     mean, extra = 0.75 * others / jnp.maximum(reach - 1, 0.1), count - others - size
     surprise = extra * jnp.log(extra / mean) - extra + mean  # By Chernoff's bound.
     is_many = (2 * others < count) | ((extra > mean) & (surprise > jnp.log(10.0 * trials)))

@@ -1,7 +1,6 @@
 """The search for the best of many fits to a few random rows each."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +9,14 @@ from jax import Array, lax
 
 from jaxfit._numerics.batches import batch_shape, select, vectorized
 from jaxfit._numerics.queues import iterate
+from jaxfit._numerics.rules import Function
 from jaxfit._outliers.wrapped import Wrapped
 
 _AT_ONCE, _MOST_ROWS = 16, 2**21  # Trials in a round, unless they would read more rows of a set than this.
 
 
 class Best(NamedTuple):
-    distances: Array
+    errors: Array
     """Of the rows from the best hypothesis. NaN if there is none."""
     score: Array
     trials: Array
@@ -24,43 +24,42 @@ class Best(NamedTuple):
 
 
 def search(
-    hypothesis: Wrapped, size: int, seed: Array, most: int, score: Callable, needed: Callable, shared: Any
+    hypothesis: Wrapped, size: int, seed: Array, most: int, measure: Function, needed: Function, shared: Any
 ) -> Best:
     """Try samples of `size` rows, a round at a time, so that memory does not grow with their number.
 
-    `score(distances, weights, shared)` is to be small. The search ends after the `most` trials, or after
-    `needed(distances, weights, shared)` for the distances from the best so far.
+    `measure(fits, hypothesis, shared)` gives the rows' errors, and a score that is to be small. The search
+    ends after the `most` trials, or after `needed(errors, hypothesis, shared)` for the best so far.
     """
     length = hypothesis.length
     at_once = min(max(_MOST_ROWS // max(length, 1), 1), _AT_ONCE, most)
+    draw = functools.partial(_samples, trials=at_once, size=size, length=length)
 
     def one_round(best: Best, data: tuple) -> Best:
-        hypothesis, seed, shared = data
-        rank, weights = best.score.ndim, hypothesis.prior()
-        present = None if hypothesis.weights is None else weights > 0
-        index = vectorized(functools.partial(_samples, trials=at_once, size=size, length=length), rank)(
-            seed, best.trials, present
+        (hypothesis, seed, shared), rank = data, best.score.ndim
+        index = vectorized(draw, rank)(
+            seed, best.trials, None if hypothesis.weights is None else hypothesis.present()
         )
-        distances = hypothesis.distances(hypothesis.on_rows(jnp.moveaxis(index, rank, 0)).run())
-        scores = jnp.nan_to_num(score(distances, weights, shared), nan=jnp.inf, posinf=jnp.inf)
-        scores = jnp.where(jnp.arange(at_once).reshape(-1, *[1] * rank) < most - best.trials, scores, jnp.inf)
-        winner = jnp.take_along_axis(distances, scores.argmin(0)[None, ..., None], 0)[0]
-        winner, least = select(scores.min(0) < best.score, (winner, scores.min(0)), best[:2])
+        errors, scores = measure(hypothesis.on_rows(jnp.moveaxis(index, rank, 0)).run(), hypothesis, shared)
+        counts = (jnp.arange(at_once).reshape(-1, *[1] * rank) < most - best.trials) & ~jnp.isnan(scores)
+        scores = jnp.where(counts, scores.astype(float), jnp.inf)
+        winner = jnp.take_along_axis(errors, scores.argmin(0)[None, ..., None], 0)[0]
+        errors, score = select(scores.min(0) < best.score, (winner, scores.min(0)), best[:2])
         new = Best(
-            winner,
-            least,
+            errors,
+            score,
             jnp.minimum(best.trials + at_once, most),
-            jnp.minimum(needed(winner, weights, shared), most),
+            jnp.minimum(needed(errors, hypothesis, shared), most),
         )
         return select(best.trials < best.needed, new, best)
 
     data = hypothesis, seed, shared
     batch = batch_shape(data, hypothesis.rank)
     start = Best(
-        jnp.full((*batch, length), jnp.nan, hypothesis.dtype),
-        jnp.full(batch, jnp.inf, float),
-        jnp.zeros(batch, jnp.int32),
-        jnp.broadcast_to((hypothesis.prior() > 0).any(-1), batch).astype(float),
+        errors=jnp.full((*batch, length), jnp.nan, hypothesis.dtype),
+        score=jnp.full(batch, jnp.inf, float),
+        trials=jnp.zeros(batch, jnp.int32),
+        needed=jnp.broadcast_to(hypothesis.present().any(-1), batch).astype(float),
     )
     if length == 0:
         return start

@@ -38,6 +38,8 @@ def take_apart(fit: Callable[..., Any], data: tuple, weights: Any, name: str = "
         raise TypeError("outliers can be found only among rows, which Moments lack: pass the data itself")
     if not callable(fit):
         raise TypeError(f"{name} is {type(fit).__name__}, but must be a function such as jaxfit.fit_line")
+    if "weights" in getattr(fit, "keywords", ()):
+        raise TypeError(f"{name} has its weights bound: pass them beside it, as weights=")
     call = fit(*data, weights=Deferred(weights))
     if not isinstance(call, Call) or call.kernel.stages is None:
         raise TypeError(f"{name} must be one of jaxfit's fits, with any options bound by functools.partial")
@@ -81,6 +83,13 @@ class Wrapped:
             if self.weights is None
             else self.weights.astype(float)
         )
+
+    def present(self) -> Array:
+        return self.prior() > 0
+
+    def deviations(self, fit: Fit) -> Any:
+        """Of the rows' distances from an opened fit, as far as its own model of the noise knows them."""
+        return fit._deviations(*opened(lambda *args: args, {})(*self.args))
 
     def weighted(self, factors: Array | None) -> "Wrapped":
         """With the caller's weights times these factors, or with no weights. A bad weight stays bad."""

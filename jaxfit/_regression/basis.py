@@ -78,7 +78,8 @@ def fit_basis(
         raise TypeError(f"basis is {basis!r}, but must be a sequence of one or more functions of x")
     if len(basis) > _MOST_FUNCTIONS:
         raise ValueError(
-            f"basis has {len(basis)} functions, but at most {_MOST_FUNCTIONS} compile in good time: pass their values to lstsq"
+            f"basis has {len(basis)} functions, but at most {_MOST_FUNCTIONS} compile in good time: "
+            "pass their values to lstsq"
         )
     x, (functions, captured) = as_abscissas(x), trace(_row, tuple(basis), ())
     data = x, as_column("y", y, x.shape[-1]), as_weights(weights, x.shape[-1]), captured

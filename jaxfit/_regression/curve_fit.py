@@ -79,6 +79,9 @@ class CurveFit(Iterated):
         slopes = jax.jacfwd(model, 1)(self._captured, as_vector(self.params), jnp.broadcast_arrays(*x))
         return ((jnp.where(slopes == slopes, slopes, 0) @ self._root) ** 2).sum(-1)
 
+    def _deviations(self, *args: Any) -> Any:
+        return jnp.sqrt(jnp.maximum(self._closed(float).predict(args[0]), 1)) if self._counts else 1.0
+
     def _knows_noise(self) -> bool:
         return self._counts
 
@@ -92,7 +95,12 @@ def as_rows(x: Predictors, y: ArrayLike) -> tuple[tuple[Array, ...], Array]:
         raise ValueError(
             "x is a tuple, so it must hold one array (..., m) for each predictor: pass numbers as a list"
         )
-    length = as_abscissas(_as_tuple(x)[0]).shape[-1]
+    *batch, length = as_abscissas(_as_tuple(x)[0]).shape
+    if np.shape(y)[-1:] == tuple(batch[-1:]) != (length,) and batch:
+        raise ValueError(
+            f"x has shape {(*batch, length)}, but must be (..., {batch[-1]}): "
+            "for several predictors, pass a tuple"
+        )
     return tuple(as_column("x", v, length) for v in _as_tuple(x)), as_column("y", y, length)
 
 

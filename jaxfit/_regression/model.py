@@ -5,11 +5,13 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Literal
 
 from jaxfit._numerics.closures import Traced, programs, trace
+from jaxfit._numerics.guards import SINGULAR_AT_ZERO, guarded
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.unroll import ELEMENTWISE
 
@@ -44,22 +46,26 @@ class Model:
         return self.length is None
 
     @property
-    def has_powers(self) -> bool:
-        return any(
-            eqn.primitive.name in ("pow", "sqrt", "cbrt")
-            for p in programs(self.traced.jaxpr)
-            for eqn in p.eqns
-        )
+    def has_singularities(self) -> bool:
+        """Whether its first derivatives need guards. Higher ones can need them for any model."""
+        names = {eqn.primitive.name for program in programs(self.traced.jaxpr) for eqn in program.eqns}
+        return not names.isdisjoint({*SINGULAR_AT_ZERO, "select_n"}) or not self.by_row
 
-    def __call__(self, captured: list[Array], params: Array, x: tuple[Array, ...]) -> Array:
-        if self.by_row:
-            return self.traced(captured, params, *(v[None] for v in x))[0].astype(float)
-        return self.traced(captured, params, *x).astype(float)
+    def __call__(
+        self, captured: list[Array], params: Array, x: tuple[Array, ...], guard: bool = True
+    ) -> Array:
+        x = tuple(v[None] for v in x) if self.by_row else x
+        out = self.traced(captured, params, *x, run=guarded if guard else jax.core.eval_jaxpr).astype(float)
+        return out[0] if self.by_row else out
 
     def for_length(self, length: int) -> "Model":
         """This model for so many rows."""
-        if self.length in (None, length):
+        if self.length is None or self.length == length:
             return self
+        if _resized(self.traced, self.length) != self.traced:
+            raise ValueError(
+                "the model has changed since its fit, and so cannot be run on another number of rows"
+            )
         traced = _resized(self.traced, length)
         if traced.captures != self.traced.captures or traced.jaxpr.outvars[0].aval.shape != (length,):
             raise ValueError(
@@ -82,6 +88,10 @@ def as_model(function: Function, names: Any, order: int, x: Any, length: int) ->
             f"the model gives {out.str_short()} for {length} rows, but must give one real number each: "
             "write it for one fit, with no batch axes"
         )
+    if _reads_past_end(traced.jaxpr):
+        raise ValueError(
+            f"the model indexes past the end of its {order} parameters: give start a value for each"
+        )
     if (size := sum(len(program.eqns) for program in programs(traced.jaxpr))) > _MOST_OPERATIONS:
         raise ValueError(
             f"the model has {size} operations, but at most {_MOST_OPERATIONS} compile in good time: "
@@ -89,6 +99,18 @@ def as_model(function: Function, names: Any, order: int, x: Any, length: int) ->
         )
     row = _for_one_row(traced, length)
     return Model(row or traced, names, count, None if row else length), captured
+
+
+def _reads_past_end(jaxpr: Any) -> bool:
+    """JAX clamps such an index, and that is the only constant one for which it slices dynamically."""
+    constants: set = set()
+    for eqn in jaxpr.eqns:
+        are_constant = [isinstance(var, Literal) or var in constants for var in eqn.invars]
+        if eqn.primitive.name == "dynamic_slice" and eqn.invars[0] is jaxpr.invars[0] and are_constant[1]:
+            return True
+        if all(are_constant) and eqn.primitive.name in ("lt", "add", "select_n", "convert_element_type"):
+            constants.update(eqn.outvars)
+    return False
 
 
 def _resized(traced: Traced, length: int) -> Traced:

@@ -36,8 +36,8 @@ def fit_curve(
     y: ArrayLike,
     weights: ArrayLike | None = None,
     *,
-    start: Params,
-    bounds: tuple[Params, Params] | None = None,
+    start: Params | CurveFit,
+    bounds: tuple[Params | None, Params | None] | None = None,
     noise: str = "gaussian",
     max_steps: int = 1000,
 ) -> CurveFit:
@@ -49,9 +49,9 @@ def fit_curve(
         x: `(..., m)`, or a tuple of such arrays.
         y: `(..., m)`.
         weights: `(..., m)` factors of the squared residuals, or a boolean mask.
-        start: `(..., p)`, or a dict of one scalar for each fit.
-        bounds: `(lower, upper)`, each a scalar or like `start`. A dict may leave parameters out. Equal
-            bounds fix a parameter.
+        start: `(..., p)`, a dict of one scalar for each fit, or an earlier result.
+        bounds: `(lower, upper)`, each `None`, a scalar or like `start`. A dict may leave parameters
+            out. Equal bounds fix a parameter.
         noise: `"gaussian"` for least squares, or `"poisson"` for the maximum-likelihood fit to counts.
         max_steps: how many steps a fit may try before it is `NOT_CONVERGED`.
 
@@ -62,7 +62,7 @@ def fit_curve(
     8.000 1.443 True
     """
     columns, y = as_rows(x, y)
-    first = _as_start(start)
+    first = _as_start(start.params if isinstance(start, CurveFit) else start)
     names = tuple(first) if isinstance(first, dict) else None
     traced, captured = as_model(model, names, len(names) if names else first.shape[-1], x, y.shape[-1])
     args = columns, y, as_weights(weights, y.shape[-1]), first, _as_bounds(bounds, first), captured
@@ -86,6 +86,7 @@ def _as_start(start: Params) -> Any:
 
 def _as_bounds(bounds: Any, start: Any) -> Any:
     def side(bound: Any, default: float) -> Any:
+        bound = default if bound is None else bound
         if isinstance(start, dict):
             given = bound if isinstance(bound, Mapping) else dict.fromkeys(start, bound)
             if given.keys() - start.keys() or not (given is bound or np.ndim(bound) == 0):
@@ -104,7 +105,7 @@ def _as_bounds(bounds: Any, start: Any) -> Any:
 
 
 class _Units(NamedTuple):
-    """Powers of two in which float64 targets and parameters are near one, so that their squares are safe."""
+    """Powers of two in which targets and parameters are near one. Counts and the squares of float64 need them."""
 
     target: Array
     params: Array
@@ -119,6 +120,7 @@ def _pose(
     captured: list,
     model: Model,
     noise: str,
+    guard: bool = True,
     **_: Any,
 ) -> tuple:
     """The objective, the start and the bounds in its units, and the number of rows."""
@@ -133,17 +135,20 @@ def _pose(
         params, inverse = (params, 1) if units is None else (params * units.params, 1 / units.target)
         if (
             weights and weights[0] is not None
-        ):  # Rows without weight still reach the model, unless they harm it.
+        ):  # Rows without weight still reach the model, if they are finite.
             x = patched(x, (weights[0] > 0) | jnp.isfinite(jnp.array(x)).all(0))
-            x = patched(x, (weights[0] > 0) | jnp.isfinite(model(captured, params, x)))
-        return model(captured, params, x) * inverse, y * inverse
+        return model(captured, params, x, guard) * inverse, y * inverse
 
     rank, start, bounds = y.ndim - 1, as_vector(start), bounds and tuple(map(as_vector, bounds))
     weight, rows, size = sum_rows(counted, rank, None, (y, x), weights)
     valid = (rows >= 0) & jnp.isfinite(start).all(-1) & (bounds is None or (bounds[0] <= bounds[1]).all(-1))
     status, units = flag(flag(jnp.int32(0), rows == 0, Status.EMPTY), ~valid, Status.INVALID), None
-    if any(v.dtype == np.float64 for v in (y, *x)):
-        units = _Units(*map(power_of_two, lax.stop_gradient((divide(size, weight), start))))
+    if noise == "poisson" or _is_wide(x, y):
+        unit, sizes = power_of_two(lax.stop_gradient(divide(size, weight))), jnp.abs(lax.stop_gradient(start))
+        sizes = jnp.where(
+            sizes == 0, jnp.sqrt(unit)[..., None], jnp.maximum(sizes, jnp.minimum(unit, 2.0**-200)[..., None])
+        )
+        units = _Units(unit, power_of_two(sizes))
         start, bounds = jax.tree.map(lambda v: v / units.params, (start, bounds))
     objective = Objective(
         (y, x), weights, (captured, units), weight, status, predicted, _NOISES[noise], model.by_row
@@ -151,32 +156,19 @@ def _pose(
     return objective, start, bounds, rows
 
 
+def _is_wide(x: tuple, y: Array) -> bool:
+    return any(v.dtype == np.float64 for v in (y, *x))
+
+
 def _solve(*args: Any, steps: int, **options: Any) -> Minimum:
-    objective, start, bounds, _ = _pose(*args, **options)
-    is_wide = objective.shared[1] is not None
-    return minimise(objective, start, Settings(steps, is_wide, whitens=is_wide and bounds is None), bounds)
+    objective, start, bounds, _ = _pose(*args, guard=options["model"].has_singularities, **options)
+    is_wide = _is_wide(args[0], args[1])
+    return minimise(objective, start, Settings(steps, is_wide, whitens=is_wide), bounds)
 
 
 def _vary(found: Minimum, *args: Any, **options: Any) -> Minimum:
     objective, _, bounds, _ = _pose(*args, **options)
-    model = objective.model
-
-    def off_zero(params: Array, shared: Any, row: tuple, *weights: Any) -> tuple[Array, Array]:
-        """At `x = 0`, the derivatives of a power come out as NaN. Just beside it, they are right."""
-        y, x = row
-        beside = (
-            y,
-            tuple(v + jnp.where(v == 0, 2.0**-300, 0) for v in jax.tree.map(lambda v: v.astype(float), x)),
-        )
-        here, there = (lax.stop_gradient(model(params, shared, r, *weights)[0]) for r in (row, beside))
-        alike = jnp.abs(here - there) <= 1e-12 * (jnp.abs(here) + jnp.abs(y) + 2.0**-30)
-        return model(params, shared, jax.tree.map(functools.partial(jnp.where, alike), beside, row), *weights)
-
-    return vary(
-        found,
-        dataclasses.replace(objective, model=off_zero) if options["model"].has_powers else objective,
-        bounds,
-    )
+    return vary(found, objective, bounds)
 
 
 def _fit_curve(found: Minimum, *args: Any, **options: Any) -> CurveFit:

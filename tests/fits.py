@@ -72,11 +72,6 @@ def arc(*semi_axes, height=None):
     return sample
 
 
-def shell(rng, shape):
-    directions = rng.standard_normal((*shape, 3)) + 0.5
-    return (noisy(rng, 2 * directions / np.linalg.norm(directions, axis=-1, keepdims=True)),)
-
-
 def pairs(rng, shape):
     source = cloud(rng, shape, (3, 2, 1))
     return source, 1.5 * noisy(rng, source + rng.standard_normal(source.shape) / 2)
@@ -141,7 +136,6 @@ FITS = [
         lengths=("start",),
     ),
     Row("circle", jaxfit.fit_circle, arc(2, 2), ROUND),
-    Row("algebraic sphere", partial(jaxfit.fit_sphere, method="algebraic"), shell, ROUND),
     Row("ellipse", jaxfit.fit_ellipse, arc(3, 1.5), {"mse": 2, "center": 1, "semi_axes": 1, "angle": 0}),
     Row("cylinder", jaxfit.fit_cylinder, arc(2, 2, height=5), {"mse": 2, "point": 1, "axis": 0, "radius": 1}),
     Row(

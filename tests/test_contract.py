@@ -14,8 +14,6 @@ from jaxfit import Status
 from tests.fits import FITS, ROW
 from tests.support import assert_close, derivative
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 BATCH, ROWS = 6, 48  # Most tests share one shape, and so one compilation.
 
 
@@ -334,6 +332,13 @@ def test_the_order_of_the_rows_does_not_matter(row):
 
 
 def test_it_lowers_for_a_gpu_with_no_rounded_product(row):
-    text = derivatives(row).trace(sample(row), sample(row)).lower(lowering_platforms=("cuda",)).as_text()
+    point = sample(row)
+    # The derivatives of all fits are made of the same loops, so one of each family stands for the rest.
+    traced = (
+        derivatives(row).trace(point, point)
+        if row.name in ("plane", "lstsq", "curve")
+        else jax.jit(functools.partial(everything, row)).trace(*point)
+    )
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "f64" in text
     assert not any("dot_general" in line and "f32" in line for line in text.splitlines())

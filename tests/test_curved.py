@@ -107,7 +107,9 @@ def test_the_distance_from_an_ellipse_is_the_least():
 
 def test_the_gradient_of_an_algebraic_ellipse():
     def size(points):
-        return fit_ellipse(points, method="algebraic").semi_axes.sum()
+        return fit_ellipse(
+            points, np.linspace(1, 2, ROWS, dtype=np.float32), method="algebraic"
+        ).semi_axes.sum()
 
     points = with_noise(arc(4.5, 3, 2), 0.1)
     direction = with_noise(0 * points[0], 1, seed=1)[0]

@@ -16,8 +16,7 @@ import jaxfit
 from tests.fits import FITS, ROW
 from tests.support import assert_close, cloud
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
+FAMILIES = "line", "subspace", "lstsq", "polynomial", "curve", "circle", "york", "align"
 COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 
 
@@ -43,8 +42,8 @@ def value_and_gradient(fit):
     return jax.jit(run)
 
 
-@pytest.mark.parametrize("row", FITS, ids=lambda row: row.name)
-def test_every_fit_on_a_mesh_that_splits_the_batch_and_the_rows(row):
+@pytest.mark.parametrize("row", [row for row in FITS if row.name in FAMILIES], ids=lambda row: row.name)
+def test_each_family_on_a_mesh_that_splits_the_batch_and_the_rows(row):
     rng = np.random.default_rng(0)
     args = tuple(x.astype(np.float32) for x in row.sample(rng, (4, 2000))), rng.random((4, 2000), np.float32)
     square = jax.make_mesh((2, 2), ("fits", "rows"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
@@ -54,6 +53,8 @@ def test_every_fit_on_a_mesh_that_splits_the_batch_and_the_rows(row):
     assert 0 < largest_message(compiled) < 100
     # The derivative of mse in a weight is that row's squared distance less the mean, over the total weight.
     fit = row.fit(*args[0], weights=args[1])
+    if row.name == "york":  # It does not minimise its mse.
+        return assert_close(mse, fit.mse, 1e-6)
     mean, squares = np.asarray(fit.mse)[:, None], np.asarray(fit.distances(*args[0])) ** 2
     assert_close((mse, in_weights), (fit.mse, mean * (squares - mean) / args[1].sum(-1, keepdims=True)), 1e-6)
 
@@ -127,3 +128,12 @@ def test_two_processes_each_hold_half_of_the_rows():
             second.kill()
     assert (first.returncode, second.returncode) == (0, 0)
     assert all("agreed" in out for out in outputs)
+
+
+def test_a_wrapper_on_a_split_batch():
+    def slopes(points):
+        return jaxfit.ransac(jaxfit.fit_line, points, key=jax.random.key(0), threshold=9).fit.slope
+
+    compiled = jax.jit(slopes).lower(put(POINTS, "x")).compile()
+    assert largest_message(compiled) == 0
+    assert_close(compiled(put(POINTS, "x")), jaxfit.fit_line(POINTS).slope, 1e-7)

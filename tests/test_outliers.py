@@ -56,19 +56,19 @@ def test_bad_sets_are_flagged_and_padding_changes_nothing(wrap):
     assert found.status[:6].tolist() == [Status.EMPTY, *[Status.INVALID] * 3, Status.DEGENERATE, Status.OK]
     assert np.isnan(found.fit.r[:4]).all()
     assert_close(found.fit.r[5:], good.fit.r[5:], 1e-7)
-    gradient = jax.grad(lambda p: wrap(fit_line, p, weights=weights[:6]).filled(0.0).fit.r.sum())(points[:6])
-    assert np.isfinite(gradient).all()
-    assert not gradient[:4].any()
 
 
 def test_derivatives_are_those_of_the_fixed_point(wrap):
-    points, weights = (x[:3] for x in lines(0.2))
+    points, weights = (x[:5] for x in lines(0.2))
     rng = np.random.default_rng(1)
     weights += rng.random(weights.shape, np.float32)
+    weights[3], points[4, 0] = 0, np.nan
     point, u = (points, weights), tuple(rng.standard_normal(x.shape, np.float32) for x in (points, weights))
 
     def slope(points, weights):
-        return wrap(fit_line, points, weights=weights).fit.theta.sum()
+        return wrap(fit_line, points, weights=weights).filled(0.0).fit.theta.sum()
+
+    u[1][3] = 0
 
     def along(t):
         return slope(*(np.float64(x) + t * np.float64(dx) for x, dx in zip(point, u)))
@@ -76,6 +76,7 @@ def test_derivatives_are_those_of_the_fixed_point(wrap):
     (_, gradient), (forward, product) = jax.jit(
         lambda: jax.jvp(jax.value_and_grad(slope, (0, 1)), point, u)
     )()
+    assert not any(x[3:].any() for x in gradient)
     first, second = (sum(np.vdot(np.float64(g), x) for g, x in zip(y, u)) for y in (gradient, product))
     assert_close((first, forward), (derivative(along, 1e-5),) * 2, 1e-4)
     assert_close(second, (along(2e-5) + along(-2e-5) - 2 * along(0)) / 4e-10, 1e-2)
@@ -90,7 +91,6 @@ def test_every_fit_can_be_wrapped(row, wrap):
     assert type(found.fit) is type(plain)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(("name", "how"), [("ellipse", "ransac"), ("york", "robust"), ("align", "robust")])
 def test_other_families_reject_their_outliers(name, how):
     row = ROW[name]

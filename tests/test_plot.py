@@ -14,8 +14,6 @@ from tests.fits import FITS, ROW
 from tests.support import assert_close
 from tests.test_contract import run, sample
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize("row", [row for row in FITS if row.name != "subspace"], ids=lambda row: row.name)
 def test_every_fit_is_drawn_over_its_rows(row):

@@ -105,7 +105,7 @@ def _as_bounds(bounds: Any, start: Any) -> Any:
 
 
 class _Units(NamedTuple):
-    """Powers of two in which targets and parameters are near one. Counts and the squares of float64 need them."""
+    """Powers of two in which targets and parameters are near one, for counts and for float64."""
 
     target: Array
     params: Array

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxfit._numerics.batches import batch_shape
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.emit import Shape, emit
-from jaxfit._numerics.rules import Function, only, pull_back, push_forward
+from jaxfit._numerics.rules import Function, only, pruning, pull_back, push_forward
 
 NARROW = 13
 """More columns have too many products for one fused loop, and go to a matrix product."""
@@ -101,14 +101,9 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Any, rank: int, l
     )
 
 
-def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
-    fn, rank, leads = (eqn.params[name] for name in ("fn", "rank", "leads"))
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    params = {"fn": only(fn, used), "rank": rank, "leads": tuple(itertools.compress(leads, used))}
-    return [True] * len(eqn.invars), eqn.replace(
-        outvars=[*itertools.compress(eqn.outvars, used)], params=params
-    )
+@pruning
+def _prune(used: list[bool], fn: Any, leads: Sequence[Shape], **_: Any) -> dict[str, Any]:
+    return {"fn": only(fn, used), "leads": tuple(itertools.compress(leads, used))}
 
 
 def _lowering(platform: str) -> Callable[..., Any]:

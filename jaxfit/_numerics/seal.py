@@ -7,7 +7,6 @@ binds the primitive again around a transformed function.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxfit._numerics.batches import vectorized
-from jaxfit._numerics.rules import Function, only, pull_back, push_forward
+from jaxfit._numerics.rules import Function, only, pruning, pull_back, push_forward
 
 _sealed_p = Primitive("sealed")
 _sealed_p.multiple_results = True
@@ -55,6 +54,8 @@ def wide() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
         jax.default_matmul_precision("highest"),
         jax.disable_jit(False),
+        # JAX 0.10 tells an unset mesh from an empty one, and would trace each kernel again to lower it.
+        jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()),
     ):
         yield
 
@@ -151,14 +152,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Function, **_: Any
     return pull_back(fn, operands, cotangents, lambda derived, xs, _: _bind(derived, xs))
 
 
-def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    fn, stages = eqn.params["fn"], eqn.params["stages"]
-    params = eqn.params | {"fn": only(fn, used), "stages": stages and (stages[0], only(stages[1], used))}
-    return [True] * len(eqn.invars), eqn.replace(
-        outvars=[*itertools.compress(eqn.outvars, used)], params=params
-    )
+@pruning
+def _prune(used: list[bool], fn: Function, stages: Any, **_: Any) -> dict[str, Any]:
+    return {"fn": only(fn, used), "stages": stages and (stages[0], only(stages[1], used))}
 
 
 mlir.register_lowering(_sealed_p, _lower)

@@ -15,8 +15,9 @@ from jaxfit._numerics.batches import in_loop, select
 
 T = TypeVar("T")
 
-# How many rows iterate together: enough to repay the start of a kernel, yet few to wait for a slow fit.
-_ROWS_ON_CPU, _ROWS_ON_GPU = 2**15, 2**22
+# The fewest rows that repay the start of a kernel, and the most that should wait for a slow fit.
+_ROWS_ON_CPU, _ROWS_ON_GPU = (2**11, 2**15), (2**18, 2**22)
+_GROUPS = 16  # Between those bounds, a batch iterates in so many.
 
 
 def redo(hard: Array, careful: Callable[..., T], args: tuple, answers: T) -> T:
@@ -41,7 +42,11 @@ def iterate(step: Callable[[T, Any], T], is_busy: Callable[[T], Array], state: T
     The step must leave idle fits as they are. A group of fits is set aside when most are idle, and those
     that are still busy form new groups. So a slow fit holds up one group, and not the batch.
     """
-    size = max((_ROWS_ON_CPU if jax.default_backend() == "cpu" else _ROWS_ON_GPU) // max(rows, 16), 1)
+    fewest, most = (
+        n // max(rows, 16) for n in (_ROWS_ON_CPU if jax.default_backend() == "cpu" else _ROWS_ON_GPU)
+    )
+    count = is_busy(state).size
+    size = max(min(count // _GROUPS, most), fewest, 1)
 
     def run(state: T, data: Any, left: Any = 0) -> T:
         return lax.while_loop(
@@ -53,7 +58,7 @@ def iterate(step: Callable[[T, Any], T], is_busy: Callable[[T], Array], state: T
         left = jnp.where(busy.sum() > size, size // 4, 0)
         return _in_groups(busy, size, lambda state, data: run(state, data, left), state, data)
 
-    if size >= is_busy(state).size:
+    if 2 * size > count:
         return run(state, data)
     return lax.while_loop(lambda state: is_busy(state).any(), one_round, state)
 

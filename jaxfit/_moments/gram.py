@@ -8,13 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._moments.table import Table, weighed
-from jaxfit._numerics.batches import in_chunks, vectorized
+from jaxfit._numerics.batches import BLOCK, in_chunks, vectorized
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
 from jaxfit._numerics.loops import NARROW
-
-_BLOCK = 1024  # On a CPU, a batch of products of this length is faster than one long one.
 
 
 class Sums(NamedTuple):
@@ -54,8 +52,8 @@ def _by_matrix_product(table: Table, origin: Array) -> Sums:
         (head, _), (last, w) = weighed(row[:-1] - origin[:-1], w), weighed(row[-1] - origin[-1], w)
         return head * jnp.sqrt(w), jnp.array([last, 1]) * jnp.sqrt(w)
 
-    def products(x: Array, y: Array) -> Array:
-        blocks = x.shape[-2] // _BLOCK if x.shape[-2] % _BLOCK == 0 < x.shape[-2] else 1
+    def products(x: Array, y: Array) -> Array:  # On a CPU, a batch of short products beats one long one.
+        blocks = x.shape[-2] // BLOCK if x.shape[-2] % BLOCK == 0 < x.shape[-2] else 1
         x, y = (v.reshape(*v.shape[:-2], blocks, v.shape[-2] // blocks, v.shape[-1]) for v in (x, y))
         return (x.mT @ y).sum(-3)
 

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # How many numbers of the data to hold in float64 at once: what fits a cache, or what keeps a GPU busy.
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 2**19, 2**24
+BLOCK = 1008
+"""A chunk of rows is an odd multiple of this, and so is `handy`."""
 
 
 def expand(x: Array, like: Array) -> Array:
@@ -52,13 +54,18 @@ def vectorized(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
     return mapped
 
 
+def handy(size: int) -> int:
+    """A size near this one that threads share evenly, and at which arrays do not compete for cache lines."""
+    return (size + 15) // 32 * 32 + 16 if size > 128 else max(size, 1)
+
+
 def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
     """`fn(*args)`, computed on about so many parts of the batch in turn."""
     batch = batch_shape(args, rank)
     if parts <= 1 or math.prod(batch) <= 1:
         return fn(*args)
     axis, length = batch.index(max(batch)), max(batch)
-    size = max(-(-length // parts), 1)
+    size = min(handy(-(-length // parts)), length)
 
     @jax.jit
     def part(start: Array) -> T:
@@ -98,7 +105,7 @@ def in_chunks(fn: Callable[..., T], args: tuple, rank: int, width: int, least: i
 
 def _in_chunks(fn: Callable[..., T], rank: int, width: int, chunk: int, args: tuple) -> T:
     *batch, length = batch_shape(args, rank + 1)
-    size = 2 ** max(chunk // width, width).bit_length() // 2
+    size = (max(chunk // width, width) // BLOCK | 1) * BLOCK
 
     def over_rows(*args: Any) -> T:
         def block(start: Any, size: int) -> T:

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._numerics.batches import batch_shape, in_chunks, vectorized
+from jaxfit._numerics.batches import BLOCK, batch_shape, in_chunks, vectorized
 from jaxfit._numerics.program import Program, Scalar
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.unroll import TooLarge, Unrolled
 
 Shape = tuple[int, ...]
+Places = Sequence[tuple[int, int]]
+"""For each argument of a program, its operand and its flat index in that."""
 
 _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of more steps.
 _LONGEST_SUM = 1000  # Beyond so many steps for each row, a sum is better left to vector arithmetic.
@@ -23,7 +25,7 @@ _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more
 _DEEP = 8  # It may store the links of a longer chain of steps, so long sets then go in chunks.
 _WORTH_STORING = 12  # Steps for each row, beyond the cost of the storing itself.
 _WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
-_BLOCK = 512  # Longer sums go block by block, so that their rounding error does not grow with their length.
+_BLOCK = BLOCK // 2  # Longer sums go block by block, so that rounding does not grow with their length.
 _SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
 
 
@@ -45,9 +47,10 @@ def emit(
     if len(program.steps) > _LONGEST_SUM if sums_rows else not is_narrow:
         return _by_vmap(fn, operands, full, summed)
 
-    source = {x: (array, i) for array, xs in zip(operands, unrolled.inputs) for i, x in enumerate(xs.flat)}
-    arguments = [_entry(*source[x], rank) for x in program.arguments]
-    over_rows = any(x.size > 1 and x.shape[-1] != full[-1] for x in arguments)
+    source = {x: (k, i) for k, xs in enumerate(unrolled.inputs) for i, x in enumerate(xs.flat)}
+    places = [source[x] for x in program.arguments]
+    shapes = (operands[k].shape[:rank] for k, _ in places)
+    over_rows = any(math.prod(shape) > 1 and shape[-1] != full[-1] for shape in shapes)
     if over_rows and max(x.size for x in unrolled.outputs) > _WIDEST_ROW and not sums_rows:
         return _by_vmap(fn, operands, full, summed)
     # A loop of its own stores every output and takes microseconds to start, which a few steps on each row,
@@ -57,11 +60,11 @@ def emit(
     else:
         pays = is_long or (len(program.steps) > 12 and math.prod(full) > 1)
     if set(summed) == {(rank - 1,)}:
-        results = _row_sums(program, arguments, full, platform)
+        results = _row_sums(program, operands, places, full, platform)
     elif platform == "cpu" and pays and not any(summed):
-        results = _one_loop(program, arguments, full)
+        results = _one_loop(program, _entries(operands, places, rank), full)
     else:
-        results = [jnp.broadcast_to(x, full) for x in program(arguments)]
+        results = [jnp.broadcast_to(x, full) for x in program(_entries(operands, places, rank))]
     values = dict(zip(program.results, results))
 
     def assemble(scalars: np.ndarray, axes: Shape, lead: Shape, aval: Any) -> Array:
@@ -90,11 +93,10 @@ def _by_vmap(fn: Function, operands: Sequence[Array], full: Shape, summed: Seque
     return in_chunks(whole, tuple(operands), rank - 1, numbers)
 
 
-def _entry(x: Array, index: int, rank: int) -> Array:
-    """One scalar of each fit, cut from the shape that `_joined` builds, so that the two steps cancel."""
-    lead = x.shape[:rank]
-    flat = x.reshape(*(n for n in lead if n != 1), math.prod(x.shape[rank:]))
-    return lax.index_in_dim(flat, index, -1).reshape(lead)
+def _entries(operands: Sequence[Array], places: Places, rank: int) -> list[Array]:
+    """Scalars of each fit, cut from the shape that `_joined` builds, so that the two steps cancel."""
+    flats = [x.reshape(*(n for n in x.shape[:rank] if n != 1), math.prod(x.shape[rank:])) for x in operands]
+    return [lax.reshape(lax.index_in_dim(flats[k], i, -1), operands[k].shape[:rank]) for k, i in places]
 
 
 def _joined(entries: Sequence[Array], lead: Shape, aval: Any, by_choice: bool) -> Array:
@@ -110,32 +112,38 @@ def _joined(entries: Sequence[Array], lead: Shape, aval: Any, by_choice: bool) -
     return joined.reshape(lead + aval.shape)
 
 
-def _row_sums(program: Program, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
+def _row_sums(
+    program: Program, operands: Sequence[Array], places: Places, full: Shape, platform: str
+) -> list[Array]:
     """On a CPU, a sum is a scalar loop. So costly factors of its terms are stored by a vector loop first."""
-    factors, cost = program.factors(
-        [x for x, array in zip(program.arguments, arguments) if array.shape[-1] > 1]
-    )
+    rank = len(full)
+    varying = [x for x, (k, _) in zip(program.arguments, places) if operands[k].shape[rank - 1] > 1]
+    factors, cost = program.factors(varying)
     if platform != "cpu" or cost < 4 * len(factors) + _WORTH_STORING or math.prod(full) < _BLOCK:
         factors = []
     first, rest = program.part(factors), program.part(program.results, factors)
 
-    def sums(arguments: Sequence[Array], rows: Array) -> list[Array]:
+    def terms(arguments: Sequence[Array]) -> list[Array]:
         values = dict(zip(program.arguments, arguments))
         if factors:
-            values.update(zip(factors, _one_loop(first, [values[x] for x in first.arguments], rows.shape)))
+            needed = [values[x] for x in first.arguments]
+            values.update(
+                zip(factors, _one_loop(first, needed, jnp.broadcast_shapes(*map(jnp.shape, needed))))
+            )
+        return rest([values[x] for x in rest.arguments])
+
+    def sums(operands: Sequence[Array], rows: Array) -> list[Array]:
         return [
-            x[..., None] for x in _fused_sum(rest, [values[x] for x in rest.arguments], rows.shape, platform)
+            x[..., None] for x in _fused_sum(terms, _entries(operands, places, rank), rows.shape, platform)
         ]
 
-    args = arguments, jnp.zeros(full, bool)
+    args = operands, jnp.zeros(full, bool)
     if factors or (full[-1] > 2 * _BLOCK and program.depth() > _DEEP):
-        return in_chunks(sums, args, len(full) - 1, max(len(factors), 4))
+        return in_chunks(sums, args, rank - 1, max(len(factors), 8) if factors else 4)
     return sums(*args)
 
 
-def _fused_sum(
-    terms: Function | Program, arguments: Sequence[Array], full: Shape, platform: str
-) -> list[Array]:
+def _fused_sum(terms: Function, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
     """The sum of each of `terms(arguments)` over the last axis, all in one pass over memory."""
     *batch, length = full
     if length <= 2 * _BLOCK:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._numerics.batches import in_loop, select
+from jaxfit._numerics.batches import handy, in_loop, select
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def redo(hard: Array, careful: Callable[..., T], args: tuple, answers: T) -> T:
     if hard.size == 0:
         return answers
     numbers = sum(math.prod(x.shape[hard.ndim :]) for x in jax.tree.leaves(args))
-    size, answers = max(hard.size // 64, 2**12 // max(numbers, 1), 1), _in_full(answers, hard)
+    size, answers = handy(max(hard.size // 64, 2**12 // max(numbers, 1))), _in_full(answers, hard)
     if size >= hard.size:
         return lax.cond(hard.any(), lambda: select(hard, careful(*args), answers), lambda: answers)
 
@@ -46,7 +46,7 @@ def iterate(step: Callable[[T, Any], T], is_busy: Callable[[T], Array], state: T
         n // max(rows, 16) for n in (_ROWS_ON_CPU if jax.default_backend() == "cpu" else _ROWS_ON_GPU)
     )
     count = is_busy(state).size
-    size = max(min(count // _GROUPS, most), fewest, 1)
+    size = handy(max(min(count // _GROUPS, most), fewest))
 
     def run(state: T, data: Any, left: Any = 0) -> T:
         return lax.while_loop(

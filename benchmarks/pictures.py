@@ -23,8 +23,8 @@ HEADLINES = {
 }
 
 exec(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0])
-plt.gcf().set_size_inches(6, 3.2)
-plt.savefig(ROOT / "docs/images/ellipse.png", dpi=110)
+plt.gcf().set_size_inches(5, 4.2)
+plt.savefig(ROOT / "docs/images/circle.png", dpi=110)
 
 rows = {
     row[0]: row

@@ -1,4 +1,5 @@
 import gc
+import os
 import pathlib
 
 import hypothesis
@@ -6,6 +7,7 @@ import jax
 import matplotlib.pyplot as plt
 import pytest
 
+FLAGS = os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_flags_reset=true"
 jax.config.update("jax_num_cpu_devices", 4)
 # Tests run as users do, with x64 off, and stricter: no silent promotion of types or ranks.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -20,9 +22,6 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# The modules that check the last digits, or run much, get fully optimised machine code.
-OPTIMISED = {"test_line", "test_lstsq", "test_curved", "test_reference_geometry"}
-
 
 @pytest.fixture(scope="session")
 def data():
@@ -31,6 +30,14 @@ def data():
     if not folder.is_dir():
         pytest.skip("the reference data is not beside the checkout")
     return folder
+
+
+@pytest.fixture
+def as_users_run(monkeypatch, tmp_path):
+    """In an empty folder, with JAX's usual promotion."""
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def group_of(item):
@@ -46,7 +53,12 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    jax.config.update("jax_disable_most_optimizations", group_of(item) not in OPTIMISED)
+    """Machine code is made the quickest way, unless the test is marked `optimised`."""
+    mark = item.get_closest_marker("optimised")
+    is_quick = mark is None or mark.args == (False,)
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    if jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] = f"{FLAGS} --xla_cpu_use_fusion_emitters={str(not is_quick).lower()}"
 
 
 def pytest_runtest_teardown(item, nextitem):

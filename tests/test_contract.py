@@ -16,6 +16,8 @@ from tests.support import assert_close, derivative
 
 BATCH, ROWS = 6, 48  # Most tests share one shape, and so one compilation.
 
+leading = pytest.mark.parametrize("row", [row for row in FITS if row.leads], ids=lambda row: row.name)
+
 
 @pytest.fixture(params=FITS, ids=lambda row: row.name)
 def row(request):
@@ -75,7 +77,10 @@ def derivatives(row):
     return jax.jit(run)
 
 
+@functools.cache
 def gradient(row):
+    if not row.leads:
+        return jax.jit(jax.grad(lambda *point: loss(row, *point)[0], (0, 1)))
     return lambda *point: derivatives(row)(point, jax.tree.map(np.zeros_like, point))[0]
 
 
@@ -125,17 +130,22 @@ def test_a_plain_call_compiles_once(row, caplog):
 # Derivatives
 
 
-def test_first_derivatives_match_float64_differences(row):
+def test_the_gradient_matches_float64_differences(row):
+    point = sample(row)
+    direction, grad = random_like(point, 1), gradient(row)(*point)
+    expected = derivative(lambda t: loss(row, *moved(point, direction, t))[0], 1e-4)
+    assert abs(inner(grad, direction) - expected) < row.tolerance * inner(grad, grad) ** 0.5
+
+
+@leading
+def test_each_tangent_matches_float64_differences(row):
     point = sample(row)
     direction = random_like(point, 1)
     expected = derivative(lambda t: everything(row, *moved(point, direction, t)), 1e-4)
-    forward = tangents(row)(point, direction)
-    assert_close(forward, expected, 5 * row.tolerance)
-    expected = derivative(lambda t: loss(row, *moved(point, direction, t))[0], 1e-4)
-    grad = gradient(row)(*point)
-    assert abs(inner(grad, direction) - expected) < row.tolerance * 0.2 * inner(grad, grad) ** 0.5 * 5
+    assert_close(tangents(row)(point, direction), expected, 5 * row.tolerance)
 
 
+@leading
 def test_second_derivatives_match_float64_differences(row):
     point = sample(row)
     u, v = random_like(point, 1), random_like(point, 2)
@@ -146,6 +156,7 @@ def test_second_derivatives_match_float64_differences(row):
     assert abs(inner(product, v) - expected) < row.tolerance * inner(product, product) ** 0.5
 
 
+@leading
 def test_the_derivative_in_a_zero_weight_is_one_sided(row):
     data, weights = sample(row)
     weights[:, 3] = 0

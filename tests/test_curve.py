@@ -50,6 +50,7 @@ def test_nist_sets_from_both_starts(data, names):
     assert np.abs(fit.stderr() / errors - 1)[:, np.array(names.split()) != "Lanczos1"].max() < 1e-7
 
 
+@pytest.mark.optimised
 def test_a_large_batch_with_slow_and_failed_fits_equals_scipy():
     y, start = decays(5000), np.tile(START, (5000, 1))
     start[7], start[4000], y[9, 3] = (-300, 40, 100), np.nan, np.nan
@@ -186,6 +187,7 @@ def test_many_parameters():
     assert_close(fit.params, truth, 1e-13)
 
 
+@pytest.mark.optimised
 def test_poisson_fits_are_unbiased_at_low_counts():
     def spot(p, x):
         return p[0] * jnp.exp(-((x - p[1]) ** 2) / 8) + p[2]

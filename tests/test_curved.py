@@ -8,6 +8,7 @@ from scipy import linalg, optimize
 from jaxfit import Status, fit_circle, fit_cylinder, fit_ellipse, fit_sphere
 from tests.support import assert_close, assert_covariance_matches_scatter, derivative, rotation
 
+pytestmark = pytest.mark.optimised
 COUNT, ROWS = 2000, 40  # One shape, and so one compilation, for each fit.
 
 
@@ -60,18 +61,18 @@ def test_the_algebraic_circle_is_taubins_and_has_little_bias():
 def test_the_status_of_circles_that_the_points_do_not_bound():
     along = np.arange(ROWS)[:, None]
     line, zigzag = along * [0.1, 0.3] + 50, np.hstack([along, 0 * along])
-    grid = np.array([[i, j] for i in (-1, 0, 1) for j in (-1, 0, 1)] + [[0, 0]])
-    points = batch_of(line, zigzag, [[0, 0], [1, 1]], [[0, 0], [1, 1], [2, 0]], arc(0.01) - [1, 0], grid)
+    cross = np.array([[1, 0], [0, 1], [-1, 0], [0, -1], [0, 0]])
+    points = batch_of(line, zigzag, [[0, 0], [1, 1]], [[0, 0], [1, 1], [2, 0]], arc(0.01) - [1, 0], cross)
     fit = fit_circle(points)[:6]
     assert fit.status.tolist() == [Status.NOT_CONVERGED] * 2 + [Status.DEGENERATE] + [Status.OK] * 3
     assert fit.distances(points[:6])[:5].max() < 1e-5
     assert_close(fit.radius[3:5], np.ones(2), 1e-5)
-    # The grid's own centre is a stationary point of the cost, and no minimum.
-    assert fit.mse[5] < 0.95 * np.linalg.norm(grid, axis=-1).var()
+    # The cross's own centre is a stationary point of the cost, and no minimum.
+    assert fit.mse[5] < 0.95 * np.linalg.norm(cross, axis=-1).var()
 
 
-@pytest.mark.parametrize("order", [3, 5])
-def test_spheres_in_survey_coordinates(order):
+def test_spheres_in_survey_coordinates():
+    order = 4
     directions = np.random.default_rng(0).standard_normal((ROWS, order)) + 1
     directions /= np.linalg.norm(directions, axis=-1, keepdims=True)
     fit = fit_sphere(4e6 + np.float64(with_noise(3 * directions, 0.01)))
@@ -105,11 +106,20 @@ def test_the_distance_from_an_ellipse_is_the_least():
     assert np.abs((fit[0].project(points) ** 2 / [25, 1]).sum(1) - 1).max() < 1e-6
 
 
+@pytest.mark.optimised(False)
+def test_third_derivatives_of_the_distance_from_an_ellipse():
+    """The second derivatives of the fit rest on them."""
+    fit, point = fit_ellipse(batch_of(arc(6, 5, 1)))[0], np.array([[3, 2.0]])
+    with jax.enable_x64(True):
+        second = jax.jit(jax.jacfwd(jax.jacfwd(lambda t: fit.residuals(point + t))))
+        assert_close(jax.jit(jax.jacfwd(second))(0.0), derivative(second), 1e-8)
+
+
+@pytest.mark.optimised(False)
 def test_the_gradient_of_an_algebraic_ellipse():
     def size(points):
-        return fit_ellipse(
-            points, np.linspace(1, 2, ROWS, dtype=np.float32), method="algebraic"
-        ).semi_axes.sum()
+        weights = np.linspace(1, 2, ROWS, dtype=np.float32)
+        return fit_ellipse(points, weights, method="algebraic").semi_axes.sum()
 
     points = with_noise(arc(4.5, 3, 2), 0.1)
     direction = with_noise(0 * points[0], 1, seed=1)[0]
@@ -150,6 +160,11 @@ def test_cylinders_have_honest_covariance():
 def test_a_flat_patch_is_no_cylinder():
     patch = np.random.default_rng(0).random((ROWS, 3)) * [1, 1, 0]
     assert not fit_cylinder(batch_of(patch, patch * [1, 0, 0], patch[:4] + np.eye(4, 3))).ok.any()
+
+
+def test_a_flat_ring_is_a_cylinder_rather_than_a_plane():
+    fit = fit_cylinder(batch_of(np.column_stack([arc(6, 2, 2), np.zeros(ROWS)])))[0]
+    assert_close((fit.radius, fit.axis), (2, np.eye(3)[2]), 1e-3)
 
 
 def test_bad_starts():

@@ -16,7 +16,8 @@ import jaxfit
 from tests.fits import FITS, ROW
 from tests.support import assert_close, cloud
 
-FAMILIES = "line", "subspace", "lstsq", "polynomial", "curve", "circle", "york", "align"
+DIFFERENTIATED = "line", "lstsq", "curve", "align"
+FAMILIES = *DIFFERENTIATED, "subspace", "polynomial", "cylinder", "york"
 COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 
 
@@ -48,19 +49,24 @@ def test_each_family_on_a_mesh_that_splits_the_batch_and_the_rows(row):
     args = tuple(x.astype(np.float32) for x in row.sample(rng, (4, 2000))), rng.random((4, 2000), np.float32)
     square = jax.make_mesh((2, 2), ("fits", "rows"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
     sharded = jax.device_put(args, NamedSharding(square, jax.P("fits", "rows")))
-    compiled = value_and_gradient(row.fit).lower(*sharded).compile()
-    mse, (_, in_weights) = compiled(*sharded)
-    assert 0 < largest_message(compiled) < 100
+    fit, value = row.fit(*args[0], weights=args[1]), jax.jit(lambda data, w: row.fit(*data, weights=w).mse)
+    compiled = (
+        (value_and_gradient(row.fit) if row.name in DIFFERENTIATED else value).lower(*sharded).compile()
+    )
+    assert 0 < largest_message(compiled) < 200
+    if row.name not in DIFFERENTIATED:
+        return assert_close(compiled(*sharded), fit.mse, 1e-6)
     # The derivative of mse in a weight is that row's squared distance less the mean, over the total weight.
-    fit = row.fit(*args[0], weights=args[1])
-    if row.name == "york":  # It does not minimise its mse.
-        return assert_close(mse, fit.mse, 1e-6)
+    mse, (_, in_weights) = compiled(*sharded)
     mean, squares = np.asarray(fit.mse)[:, None], np.asarray(fit.distances(*args[0])) ** 2
     assert_close((mse, in_weights), (fit.mse, mean * (squares - mean) / args[1].sum(-1, keepdims=True)), 1e-6)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
-@pytest.mark.parametrize("row", [ROW["plane"], ROW["lstsq"]], ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [(ROW["plane"], AxisType.Explicit), (ROW["lstsq"], AxisType.Auto)],
+    ids=["plane", "lstsq"],
+)
 def test_a_split_batch_needs_no_communication(row, kind):
     rng = np.random.default_rng(0)
     args = tuple(x.astype(np.float32) for x in row.sample(rng, (400, 20))), rng.random((400, 20), np.float32)

@@ -13,18 +13,13 @@ import pytest
 
 import jaxfit
 
+pytestmark = pytest.mark.usefixtures("as_users_run")
+
 ROOT = pathlib.Path(__file__).parents[1]
 MODULES = [path for path in sorted(ROOT.glob("jaxfit/**/*.py")) if ">>>" in path.read_text()]
 PAGES = [
     path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in path.read_text()
 ]
-
-
-@pytest.fixture(autouse=True)
-def _as_users_run(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 @pytest.mark.parametrize("path", MODULES, ids=lambda path: path.stem)
@@ -36,7 +31,9 @@ def test_docstrings(path):
     assert not failed
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [pytest.param(p, id=p.stem, marks=pytest.mark.optimised(p.stem == "README")) for p in PAGES]
+)
 def test_pages(path):
     names = {}
     for block in re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL):

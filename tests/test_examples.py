@@ -12,11 +12,10 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Run a script in an empty folder, and return what it printed."""
+def run(monkeypatch, capsys, as_users_run):
+    """Run a script, and return what it printed."""
 
     def run(script, *arguments):
-        monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
         runpy.run_path(str(ROOT / script), run_name="__main__")
         return capsys.readouterr().out
@@ -88,6 +87,7 @@ def test_every_optimiser_reaches_the_minimum(run):
     assert pathlib.Path("optimisers.png").exists()
 
 
+@pytest.mark.optimised
 def test_a_table_and_a_mug(run):
     """In the real scan if it is at hand, and otherwise in the simulated scene."""
     scan = ROOT.parent / "shared" / "data" / "scans" / "table_scene_mug_every4th.xyz"

@@ -79,6 +79,7 @@ def test_the_loss_of_a_bad_set_is_nan_with_zero_gradient():
 
 @pytest.mark.parametrize("shape", [(40_000, 8), (200, 300), (3, 200_001)])
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.optimised
 def test_float32_lines_30000_times_longer_than_thick(shape, weighted):
     rng = np.random.default_rng(0)
     points = cloud(rng, shape, (1, 1), offset=0)
@@ -106,6 +107,7 @@ def test_sets_whose_sampled_rows_are_padding_or_outliers_go_again(dtype):
     np.testing.assert_allclose(fit_line(points, weights).mse, variances[..., 1], rtol=1e-6)
 
 
+@pytest.mark.optimised
 def test_a_float64_line_is_as_accurate_as_an_svd():
     points = cloud(np.random.default_rng(0), (30,), (1, 1e-11))
     with mpmath.workdps(60):
@@ -115,6 +117,7 @@ def test_a_float64_line_is_as_accurate_as_an_svd():
     assert_close(fit_line(points).mse, expected, 3e-5)
 
 
+@pytest.mark.optimised
 def test_a_vertical_line_turned_a_degree_at_a_time():
     theta = np.radians(np.arange(360))
     normal, along = (
@@ -131,6 +134,7 @@ def test_a_vertical_line_turned_a_degree_at_a_time():
     assert_close(fit.normal, np.stack([np.cos(fit.theta), np.sin(fit.theta)], -1), 3e-7)
 
 
+@pytest.mark.optimised
 def test_an_angle_that_rounds_to_pi_wraps_to_zero():
     points = np.float32([[1, 0], [1 + 2**-20, 1000]])
     fit = fit_line(points)
@@ -176,6 +180,7 @@ def test_an_empty_set_between_two_good_ones_with_shared_weights():
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.4])
+@pytest.mark.optimised
 def test_the_covariance_matches_the_scatter(noise):
     rng = np.random.default_rng(0)
     t, sigma = np.linspace(-2, 2, 200), noise * np.full(200, 1.0)

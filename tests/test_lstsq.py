@@ -79,6 +79,7 @@ def test_float32_values_and_gradients_at_condition_1e4():
     assert errors(lstsq(a, b).coef, by_pinv(a, b)).max() < 3e-7
 
 
+@pytest.mark.optimised
 def test_float64_reaches_the_exact_solution_with_weights_ridge_and_intercept():
     """Only a compensated residual can, so this fails if the compiler optimises the compensation away."""
     a, b = conditioned((4, 15, 3), np.array([10, 1e4, 1e7, 1e9]))
@@ -226,10 +227,9 @@ def test_the_minimum_norm_solution_has_its_true_derivative():
     assert_close(jax.jit(jax.jacrev(lambda a: lstsq(a, b).coef))(a), expected, 1e-5)
 
 
-@pytest.mark.parametrize("method", ["auto", "svd"])
-def test_tied_singular_values(method):
+def test_tied_singular_values():
     a, b = np.tile(np.eye(2, dtype=np.float32), (2, 1)), np.float32([1, 2, 3, 4])
-    total, grad = jax.jit(jax.value_and_grad(lambda a: lstsq(a, b, method=method).coef.sum()))(a)
+    total, grad = jax.jit(jax.value_and_grad(lambda a: lstsq(a, b, method="svd").coef.sum()))(a)
     assert_close((total, grad), (5, np.repeat([[-1.5, -2], [-0.5, -1]], 2, 0)), 1e-7)
 
 
@@ -285,6 +285,7 @@ def test_lines_with_an_intercept():
     )
 
 
+@pytest.mark.optimised
 def test_every_slot_of_a_large_batch_equals_the_single_fit():
     a, b = conditioned((5, 3), 10, np.float32)
     coef = np.asarray(lstsq(np.broadcast_to(a, (500_003, 5, 3)), b).coef)

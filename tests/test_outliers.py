@@ -38,6 +38,7 @@ def lines(outliers=0.4, seed=0):
     return np.float32(points), np.ones((COUNT, ROWS), np.float32)
 
 
+@pytest.mark.optimised
 def test_forty_percent_of_outliers_do_not_move_a_line(wrap):
     points, weights = lines()
     found, clean = wrap(fit_line, points, weights=weights), fit_line(points[:, 24:])
@@ -107,6 +108,7 @@ def test_other_families_reject_their_outliers(name, how):
     assert kept[:, 15:].mean() > 0.9
 
 
+@pytest.mark.optimised
 def test_the_table_top(data):
     points = np.float32(np.loadtxt(data / "scans" / "table_scene_mug_every4th.xyz"))
     for found in robust(fit_plane, points), ransac(fit_plane, points, key=KEY, threshold=0.01):
@@ -118,7 +120,7 @@ def test_the_table_top(data):
 
 
 def test_stackloss_and_stars(data):
-    loss, *columns = np.loadtxt(data / "small" / "stackloss.csv", delimiter=",", skiprows=1).T
+    loss, *columns = np.loadtxt(data / "small" / "stackloss.csv", np.float32, delimiter=",", skiprows=1).T
     a = np.transpose(columns)
     huber = robust(regress, a, loss, loss="huber").fit
     np.testing.assert_allclose(
@@ -128,7 +130,7 @@ def test_stackloss_and_stars(data):
     np.testing.assert_allclose(
         [tukey.intercept, *tukey.coef], [-42.2853, 0.92755, 0.65073, -0.11233], 0, 1e-4
     )
-    x, y = np.loadtxt(data / "small" / "starsCYG.csv", delimiter=",", skiprows=1).T
+    x, y = np.loadtxt(data / "small" / "starsCYG.csv", np.float32, delimiter=",", skiprows=1).T
     assert 2 < robust(regress, x[:, None], y).fit.coef[0] < 4
 
 
@@ -214,6 +216,7 @@ def test_weights_are_inverse_variances():
     )
 
 
+@pytest.mark.optimised
 def test_a_narrow_peak_is_not_taken_for_outliers():
     def peak(p, t):
         return p[0] * jnp.exp(-(((t - p[1]) / p[2]) ** 2) / 2) + p[3]

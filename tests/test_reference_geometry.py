@@ -30,6 +30,7 @@ def assert_parallel(actual, expected, tolerance):
 
 
 @pytest.mark.parametrize("kind", ["Line2d", "Line3d", "Plane"])
+@pytest.mark.optimised
 def test_nist_lines_and_planes(data, kind):
     points, mask, answers = nist_pairs(data, kind)
     point, vector = answers[:, :3], answers[:, 3:]

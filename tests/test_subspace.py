@@ -156,6 +156,7 @@ def test_covariances_match_the_scatter():
     assert_close(line.covariance().mean(0), np.cov(line.basis[:, 0].T, across.T), 0.03)
 
 
+@pytest.mark.optimised
 def test_every_slot_of_a_large_batch_equals_the_single_fit():
     patch = cloud(np.random.default_rng(0), (4,), (3, 2, 1)).astype(np.float32)
     normals = np.asarray(fit_plane(np.broadcast_to(patch, (1_000_003, 4, 3))).normal)

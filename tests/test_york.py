@@ -31,6 +31,7 @@ def test_pearsons_data(data):
     )
 
 
+@pytest.mark.optimised
 def test_special_cases_are_known_fits():
     x, y = POINTS.T
     assert_close(york(POINTS, [2, 1]).slope[0], fit_line(POINTS / [2, 1]).slope / 2, 1e-13)

@@ -116,6 +116,8 @@ class Family:
         else:
             cloud = cloud._replace(lifted=self.lifted_axes(cloud))
             start = self.start(cloud)
+        if cloud.lifted is not None and method == "geometric":
+            start = start._replace(params=per_fit(_nudged, table.rank, start.params, cloud.lifted))
         found, chart = self._descend(cloud, start, _STEPS if method == "geometric" else 0)
         return _Solved(cloud.axes, cloud.axes, cloud.lifted, chart, found)
 
@@ -203,6 +205,11 @@ class Lifting(Family):
         params, chart = jax.tree.map(known, (found.params, solved.chart), start[:2])
         found = vary_at(found._replace(params=params), self._objective(cloud, chart, found.status))
         return _Solved(cloud.axes, cloud.axes, None, chart, found)
+
+
+def _nudged(params: Array, lifted: Axes) -> Array:
+    """Symmetric points can put the algebraic fit on a saddle. Move it by far less than its own error."""
+    return params + 1e-3 * jnp.sqrt(lifted.variances[-1]) * lifted.unit * np.cos(np.arange(len(params)))
 
 
 def as_start(start: Any, result: type[Curved], dimension: int, method: str = "geometric") -> Any:

@@ -40,6 +40,12 @@ def in_loop(data: T, counter: Any) -> T:
     return lax.optimization_barrier((data, counter))[0]
 
 
+def stored(chunk: T) -> T:
+    """`chunk`, in memory of its own. A loop that reads through a dynamic slice is not vectorised."""
+    zeros = jax.tree.map(jnp.zeros_like, chunk)
+    return lax.cond(lax.optimization_barrier(True), lambda: chunk, lambda: zeros)
+
+
 def vectorized(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """`vmap` over `rank` leading axes that broadcast, without copying what is shared."""
     if rank == 0:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._numerics.batches import BLOCK, batch_shape, in_chunks, vectorized
+from jaxfit._numerics.batches import BLOCK, batch_shape, in_chunks, stored, vectorized
 from jaxfit._numerics.program import Program, Scalar
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.unroll import TooLarge, Unrolled
@@ -133,6 +133,7 @@ def _row_sums(
         return rest([values[x] for x in rest.arguments])
 
     def sums(operands: Sequence[Array], rows: Array) -> list[Array]:
+        operands = stored(operands) if factors and rows.shape != full else operands
         return [
             x[..., None] for x in _fused_sum(terms, _entries(operands, places, rank), rows.shape, platform)
         ]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxfit._numerics.derivatives import divide, sqrt
@@ -33,7 +32,8 @@ class Scaling(NamedTuple):
     def scale(self, errors: Array, present: Array) -> Array:
         if self.given is not None:
             return jnp.broadcast_to(self.given, errors.shape[:-1])
-        return jnp.maximum(quantile(errors, present, self.share) / _GAUSSIAN_MEDIAN, np.finfo(float).tiny)
+        median = quantile(errors, present, self.share)
+        return jnp.where(median > 0, median / _GAUSSIAN_MEDIAN, 1)  # It is zero only for a set that failed.
 
 
 def ratios(errors: Array, scale: Array) -> Array:

@@ -128,10 +128,8 @@ def descent(shape, steps):
 
 def one_line(on_device):
     (host,) = points_and_weights((100, 2), weighted=False)
-    points, check = (
-        jax.device_put(host) if on_device else host,
-        partial(mse_of_lines, host[None].astype(float)),
-    )
+    points = jax.device_put(host) if on_device else host
+    check = partial(mse_of_lines, host[None].astype(float))
     peers = [jitted("jnp formula", formula, points, answer=lambda out: out[0], is_peer=False)]
     if installed("skimage"):
         from skimage.measure import LineModelND

@@ -29,10 +29,8 @@ def rolling(window, compiled):
     if installed("polars_ds"):
         import polars_ds
 
-        table, query = (
-            frame(*host),
-            polars_ds.rolling_lin_reg("x0", "x1", "x2", target="y", window_size=window),
-        )
+        table = frame(*host)
+        query = polars_ds.rolling_lin_reg("x0", "x1", "x2", target="y", window_size=window)
         peers.append(
             Entry(
                 "polars-ds",
@@ -60,10 +58,8 @@ def grouped(count):
     if installed("polars_ds"):
         import polars_ds
 
-        table, query = (
-            frame(*host, group=groups),
-            polars_ds.lin_reg("x0", "x1", "x2", target="y").alias("coef"),
-        )
+        table = frame(*host, group=groups)
+        query = polars_ds.lin_reg("x0", "x1", "x2", target="y").alias("coef")
         peers.append(
             Entry(
                 "polars-ds",

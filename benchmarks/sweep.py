@@ -184,10 +184,8 @@ def race(kind, size, dtype, weighting, call):
             *jax.tree.map(first_sets, host)
         )
         expected = first_sets(exact if call == "grad" else exact[1])
-    fit, args = (
-        as_called(jax.jit(jax.vmap(kind.fit)) if call == "vmap" else kind.fit, kind.answer),
-        host if call == "NumPy" else data,
-    )
+    fit = as_called(jax.jit(jax.vmap(kind.fit)) if call == "vmap" else kind.fit, kind.answer)
+    args = host if call == "NumPy" else data
     ours, theirs = ((lambda out: out,) * 2) if call == "grad" else (kind.answer, nonlinear.second)
     peers = [
         Entry(
@@ -221,10 +219,8 @@ def draw(rng, name, numbers):
     most = min(10**6, max(1, numbers // (rows * columns)))
     size = between(1 if rng.random() < 0.25 else max(1, most // 4), most) | 1, rows, columns
     dtype = np.dtype((np.float32, np.float32, jnp.bfloat16, np.float64)[rng.integers(4)])
-    weighting, call = (
-        rng.choice(["unweighted", "weighted", "padded"]),
-        rng.choice(["plain", "vmap", "grad", "NumPy"]),
-    )
+    weighting = rng.choice(["unweighted", "weighted", "padded"])
+    call = rng.choice(["plain", "vmap", "grad", "NumPy"])
     title = f"{name} {' x '.join(map(str, size))}, {dtype}, {weighting}, {call}"
     return Case(title, partial(race, kind, size, dtype, weighting, call)), dtype
 

@@ -19,10 +19,8 @@ LENGTH, NEIGHBOURS, HIDDEN = 48, 5, 16
 def scenes(rng, count):
     """Lines among clutter, padded to one length. Some sets are empty."""
     theta = rng.uniform(0, np.pi, (count, 1))
-    normal, direction = (
-        np.stack([np.cos(theta), np.sin(theta)], -1),
-        np.stack([-np.sin(theta), np.cos(theta)], -1),
-    )
+    normal = np.stack([np.cos(theta), np.sin(theta)], -1)
+    direction = np.stack([-np.sin(theta), np.cos(theta)], -1)
     line = (
         rng.uniform(-1, 1, (count, LENGTH, 1)) * direction + rng.normal(0, 0.01, (count, LENGTH, 1)) * normal
     )

@@ -133,7 +133,8 @@ class Kernel:
             spec := getattr(getattr(leaf, "sharding", None), "spec", ())
         ):
             return None
-        spec, (first, about) = (*spec, *[None] * leaf.ndim), next(_described(args, self.arguments))
+        spec = (*spec, *[None] * leaf.ndim)
+        first, about = next(_described(args, self.arguments))
         rank = len(first.shape) - about.rank_of(first)
         return Layout(spec[:rank], spec[rank] if about.has_rows(first) else None)
 

@@ -28,8 +28,6 @@ class Row:
     """How far the data is scaled up to make integers."""
     lengths: tuple = ()
     """The options that are in the data's units."""
-    leads: bool = True
-    """Otherwise it shares its derivative rules with a row that does, and only its gradient is checked."""
 
     def scaled(self, power, data, weights):
         options = {
@@ -106,7 +104,6 @@ FITS = [
         points(5, 2.5, 1, 0.4, 0.1),
         SUBSPACE,
         ("distances", "project"),
-        leads=False,
     ),
     Row(
         "lstsq",
@@ -121,7 +118,6 @@ FITS = [
         series,
         LINEAR | {"coef": None},
         ("residuals",),
-        leads=False,
     ),
     Row(
         "basis",
@@ -129,7 +125,6 @@ FITS = [
         series,
         LINEAR | {"coef": None},
         ("residuals",),
-        leads=False,
     ),
     Row(
         "curve",
@@ -146,21 +141,18 @@ FITS = [
         jaxfit.fit_ellipse,
         arc(3, 1.5),
         {"mse": 2, "center": 1, "semi_axes": 1, "angle": 0},
-        leads=False,
     ),
     Row(
         "cylinder",
         jaxfit.fit_cylinder,
         arc(2, 2, height=5),
         {"mse": 2, "point": 1, "axis": 0, "radius": 1},
-        leads=False,
     ),
     Row(
         "york",
         partial(jaxfit.fit_york, sigma=np.float32([0.5, 0.25]), correlation=np.float32(0.25)),
         points(2, 0.3),
         LINE,
-        leads=False,
     ),
     Row(
         "align",
@@ -171,3 +163,5 @@ FITS = [
     ),
 ]
 ROW = {row.name: row for row in FITS}
+LEADERS = [ROW[name] for name in ("plane", "lstsq", "curve", "align")]
+"""One row for each set of derivative rules. The checks that are slowest to compile run only on these."""

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from jaxfit import Status
-from tests.fits import FITS, ROW
+from tests.fits import FITS, LEADERS, ROW
 from tests.support import assert_close, derivative
 
 BATCH, ROWS = 6, 48  # Most tests share one shape, and so one compilation.
 
-leading = pytest.mark.parametrize("row", [row for row in FITS if row.leads], ids=lambda row: row.name)
+leading = pytest.mark.parametrize("row", LEADERS, ids=lambda row: row.name)
 
 
 @pytest.fixture(params=FITS, ids=lambda row: row.name)
@@ -55,8 +55,11 @@ def everything(row, data, weights):
 
 
 def loss(row, data, weights):
-    """A scalar through which every output passes, and those. NaNs are dropped as a caller would drop them."""
-    total, outputs = 0, everything(row, data, weights)
+    """A scalar through which the outputs pass, and those. NaNs are dropped as a caller would drop them."""
+    total, outputs = (
+        0,
+        everything(row, data, weights) if row in LEADERS else fields(row, run(row, data, weights)),
+    )
     for x in jax.tree.leaves(outputs):
         shares = np.cos(np.arange(x.size // len(x), dtype=x.dtype)).reshape(1, *x.shape[1:])
         xp = np if isinstance(x, np.ndarray) else jnp
@@ -79,7 +82,7 @@ def derivatives(row):
 
 @functools.cache
 def gradient(row):
-    if not row.leads:
+    if row not in LEADERS:
         return jax.jit(jax.grad(lambda *point: loss(row, *point)[0], (0, 1)))
     return lambda *point: derivatives(row)(point, jax.tree.map(np.zeros_like, point))[0]
 
@@ -104,12 +107,17 @@ def inner(a, b):
 # Batching
 
 
+def test_data_and_weights_broadcast_under_vmap(row):
+    data, weights = sample(row)
+    mapped = jax.eval_shape(jax.vmap(lambda data: run(row, data, weights[:5])), data)
+    assert mapped.shape == mapped.mse.shape == (BATCH, 5)
+
+
+@leading
 def test_leading_axes_broadcast_and_map_and_narrow_types_give_float32(row):
     data, weights = sample(row)
-    data, weights = (
-        [(x[:2] * 2**row.bits).astype(np.int32) for x in data],
-        jnp.asarray(weights[:3], jnp.bfloat16),
-    )
+    data = [(x[:2] * 2**row.bits).astype(np.int32) for x in data]
+    weights = jnp.asarray(weights[:3], jnp.bfloat16)
     mapped = jax.vmap(lambda data: run(row, data, weights))(data)
     assert (mapped.shape, mapped.mse.dtype) == ((2, 3), np.float32)
     expected = run(row, [x.repeat(3, 0) for x in wide(data)], np.tile(np.float32(weights), (2, 1)))
@@ -196,12 +204,12 @@ def test_a_padded_set_in_a_batch_equals_the_short_set_alone(row, padding):
     for i in 0, BATCH - 1:
         short = run(row, [x[i, keep] for x in data])
         assert_close(
-            (fields(row, fit[i]), fit.covariance()[i]),
+            jax.tree.map(lambda x, i=i: np.asarray(x)[i], (fields(row, fit), fit.covariance())),
             (fields(row, short), short.covariance()),
             3 * row.tolerance,
         )
     if not np.isfinite(padding):
-        for grad in jax.tree.leaves(gradient(row)(padded, weights)):
+        for grad in jax.tree.leaves(wide(gradient(row)(padded, weights))):
             assert np.isfinite(grad).all()
             assert not grad[:, ~keep].any()
 
@@ -217,14 +225,14 @@ def test_bad_sets_are_flagged_and_harm_no_other(row):
     weights[3, 7], weights[4, 0] = -1, np.inf
     fit = run(row, data, weights)
     assert fit.status.tolist() == [Status.OK, Status.EMPTY, *[Status.INVALID] * 3, Status.OK]
-    for name, x in everything(row, data, weights).items():
-        np.testing.assert_array_equal(x[::5], good[name][::5])
+    for name, x in wide(everything(row, data, weights)).items():
+        np.testing.assert_array_equal(x[::5], wide(good[name])[::5])
         assert np.isnan(x[1:5]).all()
-    for grad, expected in zip(jax.tree.leaves(gradient(row)(data, weights)), jax.tree.leaves(good_gradient)):
+    for grad, expected in zip(*map(jax.tree.leaves, wide([gradient(row)(data, weights), good_gradient]))):
         np.testing.assert_array_equal(grad[::5], expected[::5])
         assert not grad[1:5].any()
     filled = fit.filled(7.0)
-    assert all((x[1:5] == 7).all() for x in [*fields(row, filled).values(), filled.distances(*data)])
+    assert all((x[1:5] == 7).all() for x in wide([*fields(row, filled).values(), filled.distances(*data)]))
 
 
 def test_too_few_distinct_rows_give_finite_values_and_gradients(row):
@@ -241,7 +249,12 @@ def test_too_few_distinct_rows_give_finite_values_and_gradients(row):
 def test_empty_axes(row):
     data, _ = sample(row)
     assert run(row, [x[:, :0] for x in data]).status.tolist() == [Status.EMPTY] * BATCH
-    assert run(row, [x[:0] for x in data]).mse.shape == (0,)
+    assert jax.eval_shape(lambda: run(row, [x[:0] for x in data])).mse.shape == (0,)
+
+
+@leading
+def test_an_empty_batch_runs(row):
+    assert run(row, [x[:0] for x in sample(row)[0]]).mse.size == 0
 
 
 def test_bad_arguments_name_their_cause(row):
@@ -300,6 +313,7 @@ def test_a_power_of_two_scales_the_answer(row, dtype, power):
 # Results
 
 
+@leading
 def test_results_are_frozen_pytrees_that_index_and_pickle(row):
     data, weights = sample(row)
     fit = run(row, data, weights)
@@ -312,7 +326,12 @@ def test_results_are_frozen_pytrees_that_index_and_pickle(row):
     np.testing.assert_array_equal(fit[..., ::2].mse, fit.mse[::2])
     distances = fit.distances(*data)
     assert_close(fit[np.arange(BATCH) == 4].distances(*(x[4] for x in data))[0], distances[4], 2e-7)
-    assert_close((weights * distances**2).sum(-1) / weights.sum(-1), fit.mse, 2 * row.tolerance)
+
+
+def test_mse_is_the_mean_squared_distance(row):
+    data, weights = sample(row)
+    fit = run(row, data, weights)
+    assert_close(np.average(np.square(fit.distances(*data)), -1, weights), fit.mse, 2 * row.tolerance)
 
 
 def test_only_absolute_sigma_depends_on_the_size_of_the_weights(row):
@@ -344,10 +363,9 @@ def test_the_order_of_the_rows_does_not_matter(row):
 
 def test_it_lowers_for_a_gpu_with_no_rounded_product(row):
     point = sample(row)
-    # The derivatives of all fits are made of the same loops, so one of each family stands for the rest.
     traced = (
         derivatives(row).trace(point, point)
-        if row.name in ("plane", "lstsq", "curve")
+        if row in LEADERS
         else jax.jit(functools.partial(everything, row)).trace(*point)
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

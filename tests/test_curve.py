@@ -154,6 +154,17 @@ def test_only_models_that_treat_rows_alike_are_run_by_row(model, by_row):
     assert jax.eval_shape(lambda: fit_curve(model, T, T, start=START))._model.by_row == by_row
 
 
+def test_a_model_that_has_changed_is_not_traced_again():
+    def model(p, t):
+        return gain * p[0] * (t - t.mean())
+
+    gain = 1
+    fit = fit_curve(model, T, T, start=START[:1])
+    gain = 2
+    with pytest.raises(ValueError, match="has changed"):
+        fit.predict(T[:9])
+
+
 def test_a_model_that_gives_nan_backs_off():
     fit = fit_curve(
         lambda p, t: jnp.log(p[0] + t), T, np.log(T + np.float32(0.01)), start=np.float32([[50], [-1]])
@@ -167,10 +178,8 @@ def test_unix_times_and_redundant_parameters(bounds):
     x, noise = 1_700_000_000 + np.arange(100), np.random.default_rng(0).standard_normal(100)
     x = np.array([x, np.full(100, 3)])
     y = 2.0 * np.arange(100) + noise
-    fit, line = (
-        fit_curve(lambda p, t: p[0] * t + p[1], x, y, start=[1, 1], bounds=bounds),
-        lstsq(x[0, :, None], y, intercept=True),
-    )
+    fit = fit_curve(lambda p, t: p[0] * t + p[1], x, y, start=[1, 1], bounds=bounds)
+    line = lstsq(x[0, :, None], y, intercept=True)
     assert fit.status.tolist() == [Status.OK, Status.DEGENERATE]
     np.testing.assert_allclose(fit.params[0], np.append(line.coef, line.intercept), rtol=1e-7)
     np.testing.assert_allclose(fit.stderr()[0], line.stderr(), rtol=1e-6)

@@ -116,10 +116,10 @@ def test_third_derivatives_of_the_distance_from_an_ellipse():
 
 
 @pytest.mark.optimised(False)
-def test_the_gradient_of_an_algebraic_ellipse():
+def test_the_gradient_of_an_algebraic_circle():
     def size(points):
         weights = np.linspace(1, 2, ROWS, dtype=np.float32)
-        return fit_ellipse(points, weights, method="algebraic").semi_axes.sum()
+        return fit_circle(points, weights, method="algebraic").radius
 
     points = with_noise(arc(4.5, 3, 2), 0.1)
     direction = with_noise(0 * points[0], 1, seed=1)[0]
@@ -159,12 +159,8 @@ def test_cylinders_have_honest_covariance():
 
 def test_a_flat_patch_is_no_cylinder():
     patch = np.random.default_rng(0).random((ROWS, 3)) * [1, 1, 0]
-    assert not fit_cylinder(batch_of(patch, patch * [1, 0, 0], patch[:4] + np.eye(4, 3))).ok.any()
-
-
-def test_a_flat_ring_is_a_cylinder_rather_than_a_plane():
-    fit = fit_cylinder(batch_of(np.column_stack([arc(6, 2, 2), np.zeros(ROWS)])))[0]
-    assert_close((fit.radius, fit.axis), (2, np.eye(3)[2]), 1e-3)
+    ring = np.column_stack([arc(6), np.zeros(ROWS)])
+    assert not fit_cylinder(batch_of(patch, ring, patch * [1, 0, 0], patch[:4] + np.eye(4, 3))).ok.any()
 
 
 def test_bad_starts():

@@ -28,12 +28,12 @@ def test_the_defaults_reach_the_minimum_at_any_offset_scale_and_shape(dtype):
 @pytest.mark.parametrize(
     ("optimizer", "steps"),
     [
-        (optax.sgd(0.3, momentum=0.5), 100),
         (optax.adam(0.05), 300),
         (optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(optax.cosine_decay_schedule(1.0, 100))), 100),
-        (optax.lbfgs(), 20),
+        # JAX 0.12's unoptimised code for a batch of line searches never ends.
+        pytest.param(optax.lbfgs(), 20, marks=pytest.mark.optimised),
     ],
-    ids=["momentum", "adam", "clipped", "lbfgs"],
+    ids=["adam", "clipped", "lbfgs"],
 )
 def test_any_optimiser_with_a_state_for_each_set(optimizer, steps):
     descent = descend_line(POINTS, optimizer=optimizer, steps=steps)

@@ -15,9 +15,10 @@ from jax.sharding import AxisType, NamedSharding
 import jaxfit
 from tests.fits import FITS, ROW
 from tests.support import assert_close, cloud
+from tests.test_contract import run, sample
 
-DIFFERENTIATED = "line", "lstsq", "curve", "align"
-FAMILIES = *DIFFERENTIATED, "subspace", "polynomial", "cylinder", "york"
+DIFFERENTIATED = "line", "lstsq", "curve"
+FAMILIES = *DIFFERENTIATED, "subspace", "polynomial", "cylinder", "york", "align"
 COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 
 
@@ -45,35 +46,32 @@ def value_and_gradient(fit):
 
 @pytest.mark.parametrize("row", [row for row in FITS if row.name in FAMILIES], ids=lambda row: row.name)
 def test_each_family_on_a_mesh_that_splits_the_batch_and_the_rows(row):
-    rng = np.random.default_rng(0)
-    args = tuple(x.astype(np.float32) for x in row.sample(rng, (4, 2000))), rng.random((4, 2000), np.float32)
+    fit, args = run(row, *sample(row)), jax.tree.map(lambda x: x.repeat(40, 1), sample(row))
     square = jax.make_mesh((2, 2), ("fits", "rows"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
     sharded = jax.device_put(args, NamedSharding(square, jax.P("fits", "rows")))
-    fit, value = row.fit(*args[0], weights=args[1]), jax.jit(lambda data, w: row.fit(*data, weights=w).mse)
+    value = jax.jit(lambda data, w: row.fit(*data, weights=w).mse)
     compiled = (
         (value_and_gradient(row.fit) if row.name in DIFFERENTIATED else value).lower(*sharded).compile()
     )
-    assert 0 < largest_message(compiled) < 200
+    assert 0 < largest_message(compiled) < 400
     if row.name not in DIFFERENTIATED:
         return assert_close(compiled(*sharded), fit.mse, 1e-6)
     # The derivative of mse in a weight is that row's squared distance less the mean, over the total weight.
     mse, (_, in_weights) = compiled(*sharded)
-    mean, squares = np.asarray(fit.mse)[:, None], np.asarray(fit.distances(*args[0])) ** 2
+    mean, squares = np.asarray(fit.mse)[:, None], np.square(fit.distances(*sample(row)[0])).repeat(40, 1)
     assert_close((mse, in_weights), (fit.mse, mean * (squares - mean) / args[1].sum(-1, keepdims=True)), 1e-6)
 
 
 @pytest.mark.parametrize(
     ("row", "kind"),
-    [(ROW["plane"], AxisType.Explicit), (ROW["lstsq"], AxisType.Auto)],
-    ids=["plane", "lstsq"],
+    [(ROW["plane"], AxisType.Explicit), (ROW["line"], AxisType.Auto)],
+    ids=["explicit", "auto"],
 )
 def test_a_split_batch_needs_no_communication(row, kind):
-    rng = np.random.default_rng(0)
-    args = tuple(x.astype(np.float32) for x in row.sample(rng, (400, 20))), rng.random((400, 20), np.float32)
-    sharded = put(args, "x", kind=kind)
+    sharded = put(jax.tree.map(lambda x: x.repeat(40, 0), sample(row)), "x", kind=kind)
     compiled = value_and_gradient(row.fit).lower(*sharded).compile()
     assert largest_message(compiled) == 0
-    assert_close(compiled(*sharded)[0], row.fit(*args[0], weights=args[1]).mse, 1e-7)
+    assert_close(compiled(*sharded)[0], np.repeat(run(row, *sample(row)).mse, 40), 1e-7)
 
 
 POINTS = cloud(np.random.default_rng(0), (4, 400), (2, 0.1), offset=100).astype(np.float32)

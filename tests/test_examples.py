@@ -75,6 +75,7 @@ def test_spots_are_localised_as_well_as_their_errors_say(run):
     assert pathlib.Path("spots.png").exists()
 
 
+@pytest.mark.optimised
 def test_learned_weights_beat_the_unweighted_fit(run):
     unweighted, learned = numbers("error of # degrees", run("examples/clutter.py"))
     assert learned < unweighted / 10

@@ -1,5 +1,7 @@
 """The line: its laws, its accuracy and its conventions."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -46,10 +48,8 @@ def test_the_gradient_of_the_loss_vanishes_at_the_fit(seed):
 @given(seeds, angles)
 def test_the_line_moves_rigidly_with_its_points(seed, angle):
     points, weights = weighted_cloud(seed)
-    turn, shift = (
-        np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]),
-        np.array([3, -8]),
-    )
+    turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    shift = np.array([3, -8])
     fit, moved = fit_line(points, weights), fit_line(points @ turn + shift, weights)
     assert_close(moved.mse, fit.mse, 1e-13)
     assert_close(moved.project(points @ turn + shift), fit.project(points) @ turn + shift, 1e-13)
@@ -96,10 +96,8 @@ def test_float32_lines_30000_times_longer_than_thick(shape, weighted):
 @pytest.mark.parametrize("dtype", [np.float32, float])
 def test_sets_whose_sampled_rows_are_padding_or_outliers_go_again(dtype):
     rng = np.random.default_rng(1)
-    points, weights = (
-        cloud(rng, (3, 100, 10), (100, 0.1), offset=1e6).astype(dtype),
-        np.ones((100, 10), dtype),
-    )
+    points = cloud(rng, (3, 100, 10), (100, 0.1), offset=1e6).astype(dtype)
+    weights = np.ones((100, 10), dtype)
     weights[::3, ::3], weights[1::7, ::3] = 0, 1e-30
     points[:, 1::7, ::3] = 3e7
     points[:, weights == 0] = np.nan
@@ -120,10 +118,8 @@ def test_a_float64_line_is_as_accurate_as_an_svd():
 @pytest.mark.optimised
 def test_a_vertical_line_turned_a_degree_at_a_time():
     theta = np.radians(np.arange(360))
-    normal, along = (
-        np.stack([np.cos(theta), np.sin(theta)], -1),
-        np.stack([-np.sin(theta), np.cos(theta)], -1),
-    )
+    normal = np.stack([np.cos(theta), np.sin(theta)], -1)
+    along = np.stack([-np.sin(theta), np.cos(theta)], -1)
     points = (3 * normal[:, None] + np.arange(10)[:, None] * along[:, None]).astype(np.float32)
     fit = fit_line(points)
     assert (fit[0].r, fit[0].theta, fit[0].mse, fit[0].slope) == (3, 0, 0, np.inf)
@@ -149,10 +145,8 @@ def test_unix_times_with_x64_off():
 
 def test_half_precision_a_mask_and_a_data_frame():
     points = jnp.asarray(weighted_cloud(0)[0] * 1000, jnp.bfloat16)
-    fit, expected = (
-        fit_line(points, np.arange(12) < 10),
-        fit_line(pd.DataFrame(np.asarray(points[:10], float))),
-    )
+    fit = fit_line(points, np.arange(12) < 10)
+    expected = fit_line(pd.DataFrame(np.asarray(points[:10], float)))
     assert (fit.mse.dtype, expected.mse.dtype) == (np.float32, np.float64)
     assert_close((fit.r, fit.theta, fit.mse), (expected.r, expected.theta, expected.mse), 1e-7)
 
@@ -200,11 +194,21 @@ def test_two_points_leave_no_residual_to_give_the_noise():
     assert_close(fit.stderr(absolute_sigma=True)[1], 0.5**0.5, 1e-15)
 
 
+def test_a_pandas_table_of_mixed_and_nullable_columns():
+    table = pd.DataFrame({"x": [0, 2, None], "flag": [False, True, True]}).convert_dtypes()
+    assert_close(fit_line(table, table.x.notna()).slope, 0.5, 1e-15)
+
+
 def test_a_third_derivative():
     points, direction = cloud(np.random.default_rng(0), (2, 9), (2, 0.5))
+
+    def theta(t):
+        return fit_line(points + t * direction).theta
+
     with jax.enable_x64(True):
-        second = jax.jit(jax.grad(jax.grad(lambda t: fit_line(points + t * direction).theta)))
-        assert_close(jax.grad(second)(0.0), derivative(second), 1e-8)
+        third = jax.jit(jax.jacfwd(jax.jacfwd(jax.grad(theta))))(0.0)
+    slopes = partial(derivative, step=1e-2)
+    assert_close(third, slopes(lambda r: slopes(lambda s: slopes(lambda t: theta(r + s + t)))), 1e-7)
 
 
 def test_bad_shapes_name_the_fix():

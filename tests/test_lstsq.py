@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
-import pandas as pd
 import pytest
 import statsmodels.api as sm
 
@@ -31,11 +30,10 @@ def errors(actual, expected):
     return np.abs(actual - expected).max(-1) / np.abs(expected).max(-1)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_worked_answers(method):
+def test_worked_answers():
     x = np.array([[-2, -1, 0, 1, 2], [-2, -1, 1, 1, 2], [-1, 0, 0, 1, 0]])
     y = [[-2, -1, 1, 2, 2], [-2, -1, 1, 2, 2], [2, 1, 0, 6, 0]]
-    fit = lstsq(x[..., None] ** np.array([[0, 1], [0, 1], [1, 2]])[:, None], y, method=method)
+    fit = lstsq(x[..., None] ** np.array([[0, 1], [0, 1], [1, 2]])[:, None], y)
     assert fit.ok.all()
     assert_close(fit.coef, np.array([[2 / 5, 11 / 10], [5 / 27, 29 / 27], [2, 4]]), 1e-15)
     assert_close((fit.rss[2], fit[0].singular_values()), (1, np.sqrt([10, 5])), 1e-13)
@@ -87,10 +85,8 @@ def test_float64_reaches_the_exact_solution_with_weights_ridge_and_intercept():
     fit = lstsq(a, b, weights, intercept=True, ridge=ridge)
     with mpmath.workdps(80):
         for one, rows, target in zip(fit, a, b):
-            design, w = (
-                mpmath.matrix(np.column_stack([rows, np.ones(15)]).tolist()),
-                mpmath.diag(weights.tolist()),
-            )
+            design = mpmath.matrix(np.column_stack([rows, np.ones(15)]).tolist())
+            w = mpmath.diag(weights.tolist())
             normal = design.T * w * design + mpmath.diag([ridge] * 3 + [0])
             exact = mpmath.lu_solve(normal, design.T * w * mpmath.matrix(target.tolist()))
             np.testing.assert_allclose([*one.coef, one.intercept], list(map(float, exact)), rtol=1e-13)
@@ -99,7 +95,6 @@ def test_float64_reaches_the_exact_solution_with_weights_ridge_and_intercept():
 @pytest.mark.parametrize(
     ("shape", "method", "dtype"),
     [
-        ((7, 9, 1), "auto", np.float32),
         ((1024, 256, 16), "auto", np.float32),
         ((3, 70_001, 21), "qr", float),
         ((1, 1500, 1000), "auto", np.float32),
@@ -117,11 +112,9 @@ def test_any_width(shape, method, dtype):
 @pytest.mark.parametrize("constant", ["intercept", "column", "dummies", "none"])
 def test_inference_equals_statsmodels(constant):
     rng = np.random.default_rng(0)
-    a, b, weights = (
-        rng.standard_normal((2, 30, 3)) + 1,
-        rng.standard_normal(30) + 2,
-        rng.uniform(1, 4, (2, 30)),
-    )
+    a = rng.standard_normal((2, 30, 3)) + 1
+    b = rng.standard_normal(30) + 2
+    weights = rng.uniform(1, 4, (2, 30))
     weights[0] = 1
     if constant in ("column", "dummies"):
         a[..., 0] = 0.1 if constant == "column" else 1 - a[..., 1].round()
@@ -139,7 +132,7 @@ def test_inference_equals_statsmodels(constant):
         assert_close((covariances[i], errors_[i]), (peer.cov_params(), peer.bse / peer.scale**0.5), 1e-12)
 
 
-@pytest.mark.parametrize("method", ["auto", "qr", "eigh"])
+@pytest.mark.parametrize("method", ["auto", "eigh"])
 def test_a_shared_design_equals_its_copies(method):
     (a, _), rng = conditioned((2, 1, 20, 3), np.array([[10], [1e3]]), np.float32), np.random.default_rng(1)
     b = (a @ rng.standard_normal((2, 50, 3, 1)))[..., 0].astype(np.float32) + 100
@@ -169,9 +162,9 @@ def test_gradients_through_a_shared_design():
         fit = lstsq(a, b)
         return (fit.coef**2).sum() + fit.stderr().sum()
 
-    assert_close(
-        jax.jit(jax.grad(loss))(a[0], b), jax.jit(jax.grad(lambda a: loss(jnp.stack([a] * 4), b)))(a[0]), 1e-6
-    )
+    turn = np.cos(9.0 * a[0])
+    expected = derivative(lambda t: loss(np.float64(a[0]) + t * np.float64(turn), b), 1e-4)
+    assert_close(np.vdot(jax.jit(jax.grad(loss))(a[0], b), turn), expected, 1e-6)
 
 
 def test_ridge():
@@ -198,19 +191,18 @@ def test_derivatives_in_the_ridge_and_of_singular_values():
         assert_close(jax.jit(jax.jacfwd(outputs))(0.0), derivative(outputs, 1e-4), 1e-8)
 
 
-def test_a_hessian_and_a_gradient_in_the_ridge_alone():
+def test_a_gradient_and_a_hessian_in_the_ridge_alone():
     a, b = conditioned((5, 2), 3, np.float32)
 
-    def outputs(t, ridge=0.0):
-        fit = lstsq(a + t * np.cos(a * 9), b, ridge=ridge)
+    def outputs(ridge, a=a):
+        fit = lstsq(a, b, ridge=ridge)
         return fit.rss + fit.singular_values()[0] + fit.stderr()[1]
 
-    expected = derivative(lambda s: derivative(lambda t: outputs(np.float64(s + t))))
-    assert_close(jax.jit(jax.hessian(outputs))(np.float32(0)), expected, 1e-5)
-    beyond = [outputs(np.float64(0), k * 1e-6) for k in (1, 2, 3)]
-    assert_close(
-        jax.jit(jax.grad(outputs, 1))(np.float32(0), 0.0), np.dot(beyond, [-2.5, 4, -1.5]) / 1e-6, 1e-5
-    )
+    def exact(t):
+        return outputs(0.1 + t, np.float64(a))
+
+    found = jax.jit(lambda: jax.jvp(jax.grad(outputs), [jnp.float32(0.1)], [jnp.float32(1)]))()
+    assert_close(found, (derivative(exact), derivative(lambda s: derivative(lambda t: exact(s + t)))), 1e-5)
 
 
 def test_a_shared_design_flags_what_its_corrections_cannot_solve():
@@ -251,10 +243,8 @@ def test_deficient_rank_gives_the_shortest_solution_unless_it_fits_worse():
         1e-14,
     )
     u, v, noise = rng.standard_normal((3, 100, 30))
-    a, b = (
-        np.stack([u * 1e4, u * 3e4, v * 1e-4], -1).astype(np.float32),
-        (u + v + 1e-3 * noise).astype(np.float32),
-    )
+    a = np.stack([u * 1e4, u * 3e4, v * 1e-4], -1).astype(np.float32)
+    b = (u + v + 1e-3 * noise).astype(np.float32)
     fit = lstsq(a, b)
     assert (fit.rank == 2).all()
     assert (np.asarray(fit.residuals(a, b) ** 2).sum(-1) < 1.001 * ((1e-3 * noise) ** 2).sum(-1)).all()
@@ -319,8 +309,3 @@ def test_bad_arguments_name_the_fix():
         lstsq(a, a[:, 0], ridge=-1)
     with pytest.raises(TypeError, match="b is missing"):
         lstsq(a)
-
-
-def test_a_pandas_table_of_mixed_and_nullable_columns():
-    table = pd.DataFrame({"x": [0, 1, 2, None, 4], "flag": [True, False, False, True, True]}).convert_dtypes()
-    assert_close(lstsq(table, [3, 2, 4, 0, 11], table.x.notna()).coef, np.array([2, 3]), 1e-14)

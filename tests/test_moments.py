@@ -6,13 +6,12 @@ from functools import partial
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxfit
 from jaxfit import Moments, Status, fit_line, fit_plane, lstsq, moments
-from tests.support import assert_close, cloud
+from tests.support import assert_close, cloud, derivative
 
 RNG = np.random.default_rng(0)
 A = cloud(RNG, (4, 30), (3, 1, 0.2), offset=5).astype(np.float32)
@@ -49,8 +48,9 @@ def test_orthogonal_fits_take_merged_moments(fit, columns, outputs):
     assert_close(outputs(fit(pieces)), outputs(fit(points.astype(float), W)), 2e-7)
 
 
-@pytest.mark.parametrize("options", [{}, {"method": "eigh", "intercept": True, "ridge": 0.5}])
-def test_lstsq_takes_moments(options):
+def test_lstsq_takes_moments():
+    options = {"method": "eigh", "intercept": True, "ridge": 0.5}
+
     def outputs(fit):
         return (
             fit.coef,
@@ -129,19 +129,24 @@ def test_gradients_flow_through_merges():
         fit = lstsq(a.reshape(-1, 3), b.ravel(), w.ravel(), intercept=True)
         return fit.coef.sum() + fit.mse
 
-    actual, expected = (
-        jax.jit(jax.grad(f, (0, 1, 2)))(A, B, W * np.float32([[1], [1], [1], [2]])) for f in (streamed, whole)
-    )
-    assert_close(actual, expected, 1e-5)
+    point = A, B, W * np.float32([[1], [1], [1], [2]])
+    for k, grad in enumerate(jax.jit(jax.grad(streamed, (0, 1, 2)))(*point)):
+        turn = np.cos(9 * np.float64(point[k]))
+
+        def along(t, k=k, turn=turn):
+            return whole(*(np.float64(x) + (t * turn if i == k else 0) for i, x in enumerate(point)))
+
+        assert_close(np.vdot(grad, turn), derivative(along), 1e-5)
 
 
 def test_second_derivatives_through_a_sum():
-    def curvature(fit):
-        return jax.jit(jax.grad(jax.grad(lambda t: fit(A[..., :2] + t * jnp.cos(A[..., 1:])).theta)))(0.0)
+    points, turn = A[..., :2], np.cos(A[..., 1:])
+    actual = jax.jit(jax.jacfwd(jax.grad(lambda t: fit_line(moments(points + t * turn).sum()).theta)))(0.0)
 
-    assert_close(
-        curvature(lambda p: fit_line(moments(p).sum())), curvature(lambda p: fit_line(p.reshape(-1, 2))), 1e-5
-    )
+    def theta(t):
+        return fit_line((points + t * np.float64(turn)).reshape(-1, 2)).theta
+
+    assert_close(actual, derivative(lambda s: derivative(lambda t: theta(s + t))), 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, float])

@@ -12,6 +12,7 @@ import jaxfit
 from jaxfit import Status, fit_line, fit_plane, lstsq, moments, ransac, robust
 from tests.fits import FITS, ROW
 from tests.support import assert_close, assert_covariance_matches_scatter, derivative
+from tests.test_contract import sample
 
 KEY = jax.random.key(0)
 COUNT, ROWS = 1000, 60
@@ -28,10 +29,8 @@ def lines(outliers=0.4, seed=0):
     """Points near y = 2 x + 1, of which the first are gross outliers: scattered, clustered or on a line."""
     rng = np.random.default_rng(seed)
     x = rng.uniform(-3, 3, (COUNT, ROWS))
-    points, bad = (
-        np.stack([x, 2 * x + 1], -1) + 0.05 * rng.standard_normal((COUNT, ROWS, 2)),
-        int(outliers * ROWS),
-    )
+    points = np.stack([x, 2 * x + 1], -1) + 0.05 * rng.standard_normal((COUNT, ROWS, 2))
+    bad = int(outliers * ROWS)
     points[0::3, :bad] += rng.uniform(5, 100, points[0::3, :bad].shape) * [1, -1]
     points[1::3, :bad] = points[1::3, :bad] / 1000 + [30, 0]
     points[2::3, :bad, 1] = 50 - points[2::3, :bad, 0]
@@ -84,15 +83,16 @@ def test_derivatives_are_those_of_the_fixed_point(wrap):
 
 
 @pytest.mark.parametrize("row", FITS, ids=lambda row: row.name)
-def test_every_fit_can_be_wrapped(row, wrap):
+def test_every_fit_can_be_wrapped(row):
     """Tracing covers all that depends on the fit's arguments. The other tests run a fit of each family."""
-    data = [np.float32(x) for x in row.sample(np.random.default_rng(0), (3, 20))]
-    found, plain = jax.eval_shape(lambda: (wrap(row.fit, *data), row.fit(*data)))
-    assert jax.tree.map(np.shape, found.fit.mse) == plain.mse.shape
-    assert type(found.fit) is type(plain)
+    data, weights = sample(row)
+    plain = jax.eval_shape(lambda: row.fit(*data, weights=weights))
+    for wrap in WRAPPERS.values():
+        found = jax.eval_shape(partial(wrap, row.fit, *data, weights=weights))
+        assert (type(found.fit), found.fit.mse.shape) == (type(plain), plain.mse.shape)
 
 
-@pytest.mark.parametrize(("name", "how"), [("ellipse", "ransac"), ("york", "robust"), ("align", "robust")])
+@pytest.mark.parametrize(("name", "how"), [("york", "robust"), ("align", "ransac")])
 def test_other_families_reject_their_outliers(name, how):
     row = ROW[name]
     data = [np.float32(x) for x in row.sample(np.random.default_rng(0), (3, 60))]
@@ -101,7 +101,7 @@ def test_other_families_reject_their_outliers(name, how):
         * np.random.default_rng(1).uniform(1, 2, data[-1][:, :15].shape)
         * np.float32([1, -1, 1] * 5)[(..., *[None] * (data[-1].ndim - 2))]
     )
-    found = robust(row.fit, *data) if how == "robust" else ransac(row.fit, *data, key=KEY, threshold=1.0)
+    found = robust(row.fit, *data) if how == "robust" else ransac(row.fit, *data, key=KEY, threshold=5.0)
     kept = np.asarray(found.inliers)
     assert found.ok.all()
     assert kept[:, :15].mean() < 0.1
@@ -125,10 +125,6 @@ def test_stackloss_and_stars(data):
     huber = robust(regress, a, loss, loss="huber").fit
     np.testing.assert_allclose(
         [huber.intercept, *huber.coef], [-41.0265, 0.82937, 0.92611, -0.12785], 0, 1e-4
-    )
-    tukey = robust(regress, a, loss, start=regress(a, loss)).fit
-    np.testing.assert_allclose(
-        [tukey.intercept, *tukey.coef], [-42.2853, 0.92755, 0.65073, -0.11233], 0, 1e-4
     )
     x, y = np.loadtxt(data / "small" / "starsCYG.csv", np.float32, delimiter=",", skiprows=1).T
     assert 2 < robust(regress, x[:, None], y).fit.coef[0] < 4

@@ -33,10 +33,8 @@ def test_every_fit_is_drawn_over_its_rows(row):
 
 def test_outliers_are_marked_on_the_given_axes():
     points = np.float32([[0, 1], [1, 3], [2, 5.1], [3, 7], [1, 9], [3, 0]])
-    found, (_, ax) = (
-        jaxfit.ransac(jaxfit.fit_line, points, key=jax.random.key(0), threshold=0.2),
-        plt.subplots(),
-    )
+    found = jaxfit.ransac(jaxfit.fit_line, points, key=jax.random.key(0), threshold=0.2)
+    _, ax = plt.subplots()
     assert jaxfit.plot.fit(found, points, ax=ax) is ax
     np.testing.assert_array_equal(ax.collections[1].get_offsets(), points[4:])
 

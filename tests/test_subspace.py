@@ -17,12 +17,17 @@ def grid(rows, columns):
     return np.array(list(itertools.product(range(rows), range(columns))), float)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-7), (float, 1e-12)])
 @pytest.mark.parametrize(
-    ("shape", "order", "dim"), [((70_000, 5), 3, 2), ((9, 40), 4, 1), ((2, 30_000), 24, 3), ((3, 20), 300, 5)]
+    ("shape", "order", "dim", "dtype"),
+    [
+        ((70_000, 5), 3, 2, float),
+        ((9, 40), 4, 1, np.float32),
+        ((2, 30_000), 24, 3, np.float32),
+        ((3, 20), 300, 5, float),
+    ],
 )
-def test_against_a_float64_svd(shape, order, dim, dtype, tolerance):
-    rng = np.random.default_rng(0)
+def test_against_a_float64_svd(shape, order, dim, dtype):
+    rng, tolerance = np.random.default_rng(0), 1e-12 if dtype is float else 5e-7
     points, weights = cloud(rng, shape, 0.6 ** np.arange(order), 100).astype(dtype), rng.uniform(0, 1, shape)
     fit, (mean, variances, axes) = fit_subspace(points, weights, dim=dim), principal_axes(points, weights)
     assert fit.ok.all()
@@ -58,10 +63,8 @@ def test_float64_is_as_accurate_as_an_svd(deviations):
         exact = mpmath.matrix(points.tolist())
         centred = exact - mpmath.ones(20, 20) * exact / 20
         values, vectors = mpmath.eigsy(centred.T * centred / 20)
-    expected, normal = (
-        np.sqrt(np.array(values.tolist(), float)[::-1, 0]),
-        np.array(vectors.tolist(), float)[:, 0],
-    )
+    expected = np.sqrt(np.array(values.tolist(), float)[::-1, 0])
+    normal = np.array(vectors.tolist(), float)[:, 0]
     fit = fit_plane(points)
     assert fit.ok
     assert_close(np.sqrt(fit.variances), expected, 1e-15)
@@ -82,11 +85,10 @@ def test_tied_eigenvalues_have_the_true_derivative():
     np.testing.assert_array_equal(jacobian[:, 2], [-0.25, -0.25, 0.25, 0.25])
 
 
-@pytest.mark.parametrize("turned", [False, True])
-def test_second_derivatives_at_a_tie_and_near_one(turned):
+def test_second_derivatives_at_a_tie_and_near_one():
     rng = np.random.default_rng(0)
     bumpy = np.vstack([SQUARE, [[0, 0, 0.25], [0, 0, -0.25]]])
-    points = (bumpy @ (rotation(rng, 3) if turned else np.eye(3))).astype(np.float32)
+    points = np.float32([bumpy, bumpy @ rotation(rng, 3)])
     direction = rng.standard_normal(points.shape, np.float32)
 
     def outputs(points):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxfit import fit_line, fit_plane, fit_york, ransac
+from jaxfit import fit_curve, fit_line, fit_plane, ransac
 from tests.support import assert_close, cloud
 
 # In float32 arithmetic, the mse of lines this thin has no correct digit.
@@ -84,9 +84,14 @@ def test_small_fits_unroll_with_their_derivatives():
 
 def test_an_iterative_fit_inside_a_wrapper_under_all_of_them_at_once():
     def slope(points):
-        return ransac(partial(fit_york, sigma=1), points, key=jax.random.key(0), threshold=1).fit.slope
+        fit = partial(fit_curve, lambda p, x: p[0] * x, start=np.ones(1, np.float32))
+        return ransac(fit, *jnp.unstack(points, axis=-1), key=jax.random.key(0), threshold=1e3).fit.params[
+            :, 0
+        ]
 
-    expected = fit_line(THIN).slope, gradient_of_sum(lambda points: fit_line(points).slope)(THIN)
+    x, y = np.float64(THIN).T
+    ratio = (x * y).sum(0) / (x * x).sum(0)
+    expected = ratio, (np.array([y - 2 * ratio[None] * x, x]) / (x * x).sum(0)).T
     both = jax.jit(
         lambda points: (lambda out: (out[0], *out[1](jnp.ones(4))))(jax.vjp(jax.checkpoint(slope), points))
     )

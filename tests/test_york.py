@@ -53,10 +53,8 @@ def test_the_line_follows_any_linear_map_of_the_points():
     covariance = SIGMA[:, :, None] * SIGMA[:, None] * np.where(np.eye(2), 1, RHO[:, None, None])
     covariance = maps[:, None] @ covariance @ maps[:, None].mT
     sigma = np.sqrt(np.diagonal(covariance, 0, -2, -1))
-    fit, first = (
-        york(POINTS @ maps.mT, sigma, covariance[..., 0, 1] / sigma.prod(-1)),
-        york(POINTS, SIGMA, RHO),
-    )
+    fit = york(POINTS @ maps.mT, sigma, covariance[..., 0, 1] / sigma.prod(-1))
+    first = york(POINTS, SIGMA, RHO)
     assert fit.ok.all()
     assert_close(
         (fit.mswd, np.linalg.solve(maps, fit.centroid[..., None])[..., 0]),
@@ -89,11 +87,9 @@ def test_the_least_of_several_minima_is_found():
 
 
 def test_exact_lines_and_bad_errors():
-    points, sigma, rho = (
-        np.tile(POINTS, (COUNT, 1, 1)),
-        np.tile(SIGMA, (COUNT, 1, 1)),
-        np.tile(RHO, (COUNT, 1)),
-    )
+    points = np.tile(POINTS, (COUNT, 1, 1))
+    sigma = np.tile(SIGMA, (COUNT, 1, 1))
+    rho = np.tile(RHO, (COUNT, 1))
     points[0, :, 0], points[1, :, 1], points[2, :, 1] = 3, 4, 2 * POINTS[:, 0]
     sigma[3, 0, 0], sigma[4, 0], sigma[5, 0, 1], rho[6, 0] = -1, 0, np.nan, 1.1
     fit = york(points, sigma, rho)[:7]

@@ -85,10 +85,8 @@ class AlignFit(Determined):
         root = over_triangle(jnp.eye(count), cholesky(information)) * divide(
             1, self.scale * self._source_unit
         )
-        origin, growth = (
-            -self.rotation @ self._means[0],
-            divide(1, sqrt(diagonal(spread).sum()) * self._source_unit),
-        )
+        origin = -self.rotation @ self._means[0]
+        growth = divide(1, sqrt(diagonal(spread).sum()) * self._source_unit)
         root = jnp.block(
             [
                 [root, jnp.zeros((count, order + 1))],
@@ -183,7 +181,8 @@ def _solve(source: Array, target: Array, weights: Array | None, scales: bool) ->
         covariance = moments.covariance * jnp.outer(moments.scale / units, moments.scale / units)
         rotation, frame = nearest_rotation(covariance[d:, :d])
         # Rounding one set moves the cross-covariance in a plane by its blur times the other's extent there.
-        turned, blur = frame @ rotation.T, (eps * (jnp.abs(moments.mean / units) + 2)).reshape(2, d).max(1)
+        turned = frame @ rotation.T
+        blur = (eps * (jnp.abs(moments.mean / units) + 2)).reshape(2, d).max(1)
         values = ((turned @ covariance[d:, :d]) * frame).sum(1)
         extents = (
             sqrt(((f @ c) * f).sum(1)) for f, c in ((turned, covariance[d:, d:]), (frame, covariance[:d, :d]))
@@ -215,7 +214,8 @@ def _solve(source: Array, target: Array, weights: Array | None, scales: bool) ->
 
 def _vary(pairs: _Pairs, source: Array, target: Array, weights: Array | None, scales: bool) -> _Pairs:
     def moved(pairs: _Pairs, products: Array) -> _Pairs:
-        (weight, shift, covariance), d = moving_moments(products, pairs.covariance), len(pairs.frame)
+        weight, shift, covariance = moving_moments(products, pairs.covariance)
+        d = len(pairs.frame)
         turned = pairs.frame @ pairs.rotation.T
         rotation = known(
             pairs.rotation,
@@ -235,17 +235,16 @@ def _vary(pairs: _Pairs, source: Array, target: Array, weights: Array | None, sc
 
 def _align(pairs: _Pairs, *_: Any, scales: bool) -> AlignFit:
     def one(pairs: _Pairs) -> AlignFit:
-        d, unit, ratio, variances = (
-            len(pairs.frame),
-            pairs.units[-1],
-            pairs.scale(scales),
-            diagonal(pairs.covariance),
-        )
+        d = len(pairs.frame)
+        unit = pairs.units[-1]
+        ratio = pairs.scale(scales)
+        variances = diagonal(pairs.covariance)
         mse = variances[d:].sum() + ratio * (
             ratio * variances[:d].sum() - 2 * (pairs.rotation * pairs.covariance[d:, :d]).sum()
         )
         mse = known(jnp.maximum(mse, 0) if pairs.mse is None else pairs.mse, mse)
-        scale, means = ratio * (unit / pairs.units[0]) if scales else jnp.ones(()), pairs.mean.reshape(2, d)
+        scale = ratio * (unit / pairs.units[0]) if scales else jnp.ones(())
+        means = pairs.mean.reshape(2, d)
         return AlignFit(
             status=pairs.status,
             mse=mse * unit * unit,

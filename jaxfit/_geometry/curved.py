@@ -138,11 +138,7 @@ class Family:
         found = found._replace(status=per_fit(judged, start.status.ndim, found, start, cloud.axes))
         if not has_candidates:
             return found, start.chart
-        # Of two that tie, such as a ring's cylinder and its plane, the finite one is the better answer.
-        handicap = (found.status == Status.NOT_CONVERGED.value) * (4 * cloud.axes.blur[..., 0] + 1e-8) ** 2
-        best = jnp.argmin(
-            jnp.where(has_values(found.status), found.cost + handicap, jnp.inf), 0, keepdims=True
-        )
+        best = jnp.argmin(jnp.where(has_values(found.status), found.cost, jnp.inf), 0, keepdims=True)
         return jax.tree.map(lambda x: jnp.take_along_axis(x, expand(best, x), 0)[0], (found, start.chart))
 
     def _vary(

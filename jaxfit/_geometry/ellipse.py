@@ -46,7 +46,8 @@ class EllipseFit(Curved):
 
     def _slopes(self, point: Array) -> Array:
         normal = _normal(self._form, divide(point - self.center, self._unit()))
-        (cos, sin), (a, b) = (jnp.cos(self.angle), jnp.sin(self.angle)), divide(self.semi_axes, self._unit())
+        cos, sin = (jnp.cos(self.angle), jnp.sin(self.angle))
+        a, b = divide(self.semi_axes, self._unit())
         u, v = jnp.array([[cos, sin], [-sin, cos]]) @ normal
         turn = (a * a - b * b) * u * v * self._unit()
         return -jnp.append(
@@ -168,7 +169,8 @@ class _Ellipses(Lifting):
         semi_axes = jnp.array([(xx + yy) / 2 + half, jnp.abs((xx + yy) / 2 - half)]) * axes.unit
         is_round = half <= axes.blur[0]
         angle = jnp.arctan2(jnp.where(is_round, 0, 2 * xy), jnp.where(is_round, 1, xx - yy)) / 2
-        angle, center = jnp.where(angle < 0, angle + np.pi, angle), axes.mean + params[:2] * axes.unit
+        angle = jnp.where(angle < 0, angle + np.pi, angle)
+        center = axes.mean + params[:2] * axes.unit
         fields = {"center": center, "semi_axes": semi_axes, "angle": angle, "_form": params[2:]}
         return jnp.hstack([center, semi_axes, angle]), fields
 

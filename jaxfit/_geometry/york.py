@@ -84,9 +84,8 @@ def _variance(normal: Array, covariance: Array) -> Array:
 
 def _error(params: Array, chart: _Chart, row: tuple) -> tuple[Array, Array]:
     z, covariance = chart.point(row)
-    error = (
-        (chart.normal @ z - chart.offset) + params[0] * (chart.turn @ z) - params[1]
-    )  # What cancels is fixed.
+    at_start = chart.normal @ z - chart.offset  # What cancels does not change from step to step.
+    error = at_start + params[0] * (chart.turn @ z) - params[1]
     return error * inverse_sqrt(_variance(chart.line(params)[0], covariance)), jnp.zeros(())
 
 
@@ -108,7 +107,8 @@ def _whitened(found: Summed) -> tuple[Centred, _Chart]:
 
 def _best_of_fan(objective: Objective, chart: _Chart) -> _Chart:
     def trials(chart: _Chart, row: tuple) -> Array:
-        (z, covariance), normals = chart.point(row), _TRIALS @ jnp.array([chart.normal, chart.turn])
+        z, covariance = chart.point(row)
+        normals = _TRIALS @ jnp.array([chart.normal, chart.turn])
         weight = 1 / jax.vmap(_variance, (0, None))(normals, covariance)
         return jnp.array([weight, weight * (normals @ z), weight * (normals @ z) ** 2])
 
@@ -139,29 +139,32 @@ def _solve(
     is_blurred = (chart.noise > 1 / 2) | (jnp.abs(chart.normal[..., 1]) < 2)
     chart = redo(is_blurred & has_values(moments.status), _best_of_fan, (objective, chart), chart)
 
-    # So can tight correlations, each of which puts a ridge where the line runs along that point's error.
-    # Those fits approach their own cost through smoother ones, while the others wait.
-    def descend(stage: Array, found: Minimum) -> Minimum:
-        softening = jnp.where(is_tight, jnp.asarray(_SOFTENINGS)[stage], 0)
-        status = flag(moments.status, ~is_tight & (stage < last), Status.EMPTY)
-        softened = dataclasses.replace(objective, shared=chart._replace(softening=softening), status=status)
-        return minimise(softened, found.params, Settings(steps, points.dtype == np.float64, 1e-6, reach=1.0))
+    settings = Settings(steps, points.dtype == np.float64, 1e-6, reach=1.0)
+    found = _by_stages(dataclasses.replace(objective, shared=chart), is_tight, settings)
+    return moments, chart._replace(softening=jnp.zeros(is_tight.shape)), found
 
-    last, zero, zeros = len(_SOFTENINGS) - 1, jnp.zeros(is_tight.shape), jnp.zeros((*is_tight.shape, 2))
-    blank = Minimum(
-        zeros, zero, zeros[..., None] * np.eye(2), zeros, zero.astype(jnp.int32), zero.astype(jnp.int32)
-    )
-    found = lax.fori_loop(jnp.where(is_tight.any(), 0, last), last + 1, descend, blank)
-    return moments, chart._replace(softening=zero), found
+
+def _by_stages(objective: Objective, is_tight: Array, settings: Settings) -> Minimum:
+    """Each tight correlation puts a ridge in the cost, where the line runs along that point's error.
+
+    Fits that have one approach their own cost through smoother ones, while the others wait for the last.
+    """
+    last = len(_SOFTENINGS) - 1
+
+    def descend(stage: Array, found: Minimum) -> Minimum:
+        chart = objective.shared._replace(softening=jnp.where(is_tight, jnp.asarray(_SOFTENINGS)[stage], 0))
+        status = flag(objective.status, ~is_tight & (stage < last), Status.EMPTY)
+        return minimise(dataclasses.replace(objective, shared=chart, status=status), found.params, settings)
+
+    cost, params = jnp.zeros(is_tight.shape), jnp.zeros((*is_tight.shape, 2))
+    blank = Minimum(params, cost, params[..., None] * np.eye(2), params, *[cost.astype(jnp.int32)] * 2)
+    return lax.fori_loop(jnp.where(is_tight.any(), 0, last), last + 1, descend, blank)
 
 
 def _vary(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int) -> tuple:
     moments, chart, found = solved
-    return (
-        moments,
-        chart,
-        vary(found, Objective((points, sigma, rho), weights, chart, moments.weight, found.status, _error)),
-    )
+    objective = Objective((points, sigma, rho), weights, chart, moments.weight, found.status, _error)
+    return moments, chart, vary(found, objective)
 
 
 def _fit_york(
@@ -172,11 +175,8 @@ def _fit_york(
         params, chart = fixed
         (normal, offset), (z, covariance) = chart.line(params), chart.point(row)
         error, weight = normal @ z - offset, 1 / _variance(normal, covariance)
-        place = (
-            (z - error * weight * covariance @ normal)
-            @ jnp.array([normal[1], -normal[0]])
-            / (normal @ normal)
-        )
+        slid = z - error * weight * covariance @ normal
+        place = slid @ jnp.array([normal[1], -normal[0]]) / (normal @ normal)
         return jnp.array([weight, weight * place, weight * place**2, error**2])
 
     def one(count: Array, chart: _Chart, found: Minimum, weight: Array, means: Array) -> YorkFit:
@@ -188,6 +188,7 @@ def _fit_york(
         # In data units, a point's distance from the line is its error times this.
         length = chart.units[0] / stretch * chart.units[1]
         squares, information = found.cost / chart.noise**2, means[0] / chart.noise**2
+        cost = divide(squares, information) * (length / unit) ** 2
         return YorkFit(
             status=found.status,
             steps=found.steps,
@@ -195,30 +196,15 @@ def _fit_york(
             mse=means[3] * length * length,
             mswd=jnp.where(count > 2, divide(weight * squares, count - 2), jnp.nan),
             _tilt=divide((unit / stretch) ** 2, divide(means[2], means[0]) - place**2),
-            _summary=jnp.array(
-                [
-                    weight * information / length / length,
-                    count - 2,
-                    unit,
-                    divide(squares, information) * (length / unit) ** 2,
-                ]
-            ),
+            _summary=jnp.array([weight * information / length / length, count - 2, unit, cost]),
             **placement(centroid, direction),
         )
 
     moments, chart, found = solved
-    objective = Objective((points, sigma, rho), weights, None, moments.weight, found.status, _error).varied(
-        found.status
-    )
-    return per_fit(
-        one,
-        objective.rank,
-        moments.rows,
-        chart,
-        found,
-        objective.weight,
-        objective.mean(adjusted, (found.params, chart)),
-    )
+    objective = Objective((points, sigma, rho), weights, None, moments.weight, found.status, _error)
+    objective = objective.varied(found.status)
+    means = objective.mean(adjusted, (found.params, chart))
+    return per_fit(one, objective.rank, moments.rows, chart, found, objective.weight, means)
 
 
 _kernel = staged(

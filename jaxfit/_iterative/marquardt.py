@@ -26,6 +26,7 @@ from jaxfit._numerics.triangular import cholesky, over_triangle, under_triangle
 Bounds = tuple[Array, Array] | None
 
 _SHIFT = 2.0**-44  # Of the diagonal of a normal matrix, to outweigh its rounding.
+_SLOW = 30  # Steps, after which parameters may move by ratios.
 
 
 class Settings(NamedTuple):
@@ -69,10 +70,9 @@ class _Point(NamedTuple):
     def free(self, bounds: Bounds) -> Array:
         if bounds is None:
             return jnp.ones(len(self.params))
-        held = (self.params <= bounds[0]) & (self.gradient >= 0) | (self.params >= bounds[1]) & (
-            self.gradient <= 0
-        )
-        return jnp.where(held, 0.0, 1.0)
+        is_pressed_down = (self.params <= bounds[0]) & (self.gradient >= 0)
+        is_pressed_up = (self.params >= bounds[1]) & (self.gradient <= 0)
+        return jnp.where(is_pressed_down | is_pressed_up, 0.0, 1.0)
 
     def triangle(self, damping: Array, free: Array) -> Array:
         """Cholesky's factor of the damped normal matrix of the free parameters."""
@@ -113,6 +113,17 @@ class _Search(NamedTuple):
     is_busy: Array
 
 
+class _Verdict(NamedTuple):
+    """On a trial point."""
+
+    is_taken: Array
+    is_second: Array
+    """Whether it gets a second chance."""
+    change: Array
+    """The factor of the damping."""
+    status: Array
+
+
 def minimise(objective: Objective, start: Array, settings: Settings, bounds: Bounds = None) -> Minimum:
     """Descend from `start`, for each fit that has values. Not differentiable."""
 
@@ -148,49 +159,29 @@ def minimise(objective: Objective, start: Array, settings: Settings, bounds: Bou
 
 def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, settings: Settings) -> _Search:
     """Judge the trial point, and propose the next."""
-    trial, best, is_first = _Point(old.trial, *sums, old.basis), old.best, old.steps < 0
+    trial = _Point(old.trial, *sums, old.basis)
     newton = trial.newton(settings.floor, trial.free(bounds))
     promise = newton @ newton
-    # Where a column all but vanishes, its parameter has run onto a plateau that it could never leave.
-    # That may be so, though, where a bound is reached or holds the parameter.
-    is_kept = (trial.squares >= 1e-3 * best.squares) | _on_bound(trial.params, bounds)
-    is_kept |= (_on_bound(trial.params, bounds) & (trial.params != best.params)).any()
-    is_sane = is_finite(trial.cost + promise + trial.squares.sum()) & is_kept.all()
+    verdict = _judged(old, trial, promise, bounds, settings)
+    is_taken, is_second = verdict.is_taken, verdict.is_second
 
-    # Close to the minimum, rounding hides the change in the cost, but not that in the promise.
-    blur = 16 * EPS * (best.cost + jnp.sqrt(best.cost * _size(best, settings)))
-    is_close = ~is_first & (old.promise <= 1e-11 * best.cost + 64 * blur)
-    fall = best.cost - trial.cost + blur
-    is_good = is_first | jnp.where(is_close, (promise < old.promise) & (fall >= 0), fall > old.gain / 4)
-    is_taken = is_sane & (is_good | old.is_second & (fall > 1e-4 * old.gain)) & (old.gain >= 0)
-    is_second = is_sane & ~is_taken & ~old.is_second & ~is_close & (old.gain > 0)
-    change = jnp.where(is_taken, jnp.where(is_good, 0.2, 2), old.growth)
-    damping = jnp.maximum(old.damping * jnp.where(is_first | is_second, 1, change), settings.floor)
+    best = _either(is_taken, trial, old.best)
+    damping = jnp.maximum(old.damping * verdict.change, settings.floor)
     metric = jnp.where(is_taken, jnp.maximum(old.metric / 2, trial.squares), old.metric)
-    best = _either(is_taken, trial, best)
-    following, gain = _proposal(
-        _either(is_second, trial, best), jnp.where(is_second, old.stride, 0), damping * metric, bounds
-    )
-
-    # A slow fit that has moved a parameter by decades, such as the height of a peak, goes on by ratios.
-    source = jnp.where(is_second, trial.params, best.params)
-    stride = following - source
-    ratio, drift = divide(stride, source), jnp.abs(divide(source, start, 1.0))
-    by_ratio = (old.steps > 30) & ((drift < 1e-4) | (drift > 1e4)) & (jnp.abs(ratio) < 5) & (source != 0)
-    following = jnp.where(by_ratio & (settings.reach == 0), _clipped(source * _exp(ratio), bounds), following)
-
-    # One last step is taken unchecked. It shrinks the error about as much as the one before.
-    left = promise * jnp.clip(divide(promise, jnp.where(is_first, 0, old.promise), 1.0), 1e-3, 1)
-    tolerance = (1e-13 if settings.is_wide else 6e-8) ** 2 * best.cost
-    is_found = is_taken & ((left <= tolerance) | (promise <= (4 * EPS) ** 2 * _size(best, settings)))
-    is_found |= is_close & ~is_taken & (old.gain <= old.promise / 64)
-    is_found &= old.steps >= (1 if settings.whitens else -1)  # The basis needs passes to settle.
-    status = flag(jnp.where(is_found, 0, old.status), is_first & ~is_sane, Status.INVALID)
+    source = _either(is_second, trial, best)
+    following, gain = _proposal(source, jnp.where(is_second, old.stride, 0), damping * metric, bounds)
+    stride = following - source.params
+    if settings.reach == 0:
+        following = jnp.where(
+            old.steps > _SLOW, _by_ratios(source.params, following, start, bounds), following
+        )
     basis = old.basis
     if basis is not None:  # A parameter on its bound keeps a column to itself, so that it can be held.
         basis = jnp.where(is_taken, trial.root(settings.floor, trial.free(bounds)), basis)
         alone = _on_bound(following, bounds) | (diagonal(basis) == 0)
         basis = jnp.where(alone[:, None] | alone, np.eye(len(alone)), basis)
+
+    is_open = verdict.status == Status.NOT_CONVERGED.value
     new = _Search(
         best=best,
         promise=jnp.where(is_taken, promise, old.promise),
@@ -203,11 +194,51 @@ def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, sett
         growth=jnp.where(is_taken, 4, old.growth * jnp.where(is_second, 1, 2)),
         is_second=is_second,
         steps=old.steps + 1,
-        status=status,
-        is_busy=(status == Status.NOT_CONVERGED.value) & (old.steps + 1 < settings.steps) & (damping < 1e30),
+        status=verdict.status,
+        is_busy=is_open & (old.steps + 1 < settings.steps) & (damping < 1e30),
     )
     new = _either(old.is_busy, new, old)
     return new._replace(best=new.best._replace(normal=symmetric(new.best.normal)))
+
+
+def _judged(old: _Search, trial: _Point, promise: Array, bounds: Bounds, settings: Settings) -> _Verdict:
+    best, is_first = old.best, old.steps < 0
+    is_sane = is_finite(trial.cost + promise + trial.squares.sum()) & ~_is_stranded(best, trial, bounds)
+
+    # Close to the minimum, rounding hides the change in the cost, but not that in the promise.
+    blur = 16 * EPS * (best.cost + jnp.sqrt(best.cost * _size(best, settings)))
+    is_close = ~is_first & (old.promise <= 1e-11 * best.cost + 64 * blur)
+    fall = best.cost - trial.cost + blur
+    is_good = is_first | jnp.where(is_close, (promise < old.promise) & (fall >= 0), fall > old.gain / 4)
+    is_taken = is_sane & (is_good | old.is_second & (fall > 1e-4 * old.gain)) & (old.gain >= 0)
+    is_second = is_sane & ~is_taken & ~old.is_second & ~is_close & (old.gain > 0)
+    change = jnp.where(is_first | is_second, 1, jnp.where(is_taken, jnp.where(is_good, 0.2, 2), old.growth))
+
+    # One last step is taken unchecked. It shrinks the error about as much as the one before.
+    left = promise * jnp.clip(divide(promise, jnp.where(is_first, 0, old.promise), 1.0), 1e-3, 1)
+    tolerance = (1e-13 if settings.is_wide else 6e-8) ** 2 * trial.cost
+    is_found = is_taken & ((left <= tolerance) | (promise <= (4 * EPS) ** 2 * _size(trial, settings)))
+    is_found |= is_close & ~is_taken & (old.gain <= old.promise / 64)
+    is_found &= old.steps >= (1 if settings.whitens else -1)  # The basis needs passes to settle.
+    status = flag(jnp.where(is_found, 0, old.status), is_first & ~is_sane, Status.INVALID)
+    return _Verdict(is_taken, is_second, change, status)
+
+
+def _is_stranded(best: _Point, trial: _Point, bounds: Bounds) -> Array:
+    """Whether a column all but vanishes, so that its parameter is on a plateau that it could never leave.
+
+    That is allowed where a bound holds the parameter, or where any bound has just been reached.
+    """
+    held = _on_bound(trial.params, bounds)
+    vanishes = (trial.squares < 1e-3 * best.squares) & ~held
+    return vanishes.any() & ~(held & (trial.params != best.params)).any()
+
+
+def _by_ratios(source: Array, end: Array, start: Array, bounds: Bounds) -> Array:
+    """A parameter that has moved by decades, such as the height of a peak, goes on along its logarithm."""
+    ratio, drift = divide(end - source, source), jnp.abs(divide(source, start, 1.0))
+    has_drifted = ((drift < 1e-4) | (drift > 1e4)) & (jnp.abs(ratio) < 5) & (source != 0)
+    return jnp.where(has_drifted, _clipped(source * _exp(ratio), bounds), end)
 
 
 def _proposal(point: _Point, stride: Array, damping: Array, bounds: Bounds) -> tuple[Array, Array]:
@@ -233,7 +264,8 @@ def _finished(search: _Search, bounds: Bounds, settings: Settings) -> Minimum:
     is_loose = (inflation * settings.floor > 0.1) | ((best.squares == 0) & (free > 0)).any()
     status = flag(search.status, is_loose, Status.DEGENERATE)
     newton = jnp.where((status == Status.OK.value) & (settings.steps > 0), newton, 0)
-    params, cost = _clipped(best.params + root @ newton, bounds), jnp.maximum(best.cost - newton @ newton, 0)
+    params = _clipped(best.params + root @ newton, bounds)
+    cost = jnp.maximum(best.cost - newton @ newton, 0)
     # Derivatives leave out what is not determined.
     found = Minimum(
         params, cost, jnp.where(is_loose, best.root(1e-6, free), root), free, search.steps, status

@@ -140,10 +140,8 @@ class Objective:
         def term(fixed: tuple, row: Any, w: Array | None) -> Any:
             shared, inverse, alive = fixed
             keep = jnp.asarray(w is None or w > 0)
-            w, args = (
-                (inverse if w is None else inverse * w),
-                (shared, jax.tree.map(lambda x: x.astype(float), row)),
-            )
+            w = inverse if w is None else inverse * w
+            args = (shared, jax.tree.map(lambda x: x.astype(float), row))
             if not self.is_varied:
                 return combine(w, jax.tree.map(lambda x: jnp.where(keep, x, 0), fn(*args)))
             out = fn(*gate(alive & keep, args))

@@ -49,7 +49,8 @@ def _by_matrix_product(table: Table, origin: Array) -> Sums:
     def scaled(shared: Any, data: Any, w: Array | None) -> tuple[Array, Array]:
         row, origin = table.row(shared[0], data), shared[1]
         # The last column is often a target. Apart from it, the others are read as they lie, in whole vectors.
-        (head, _), (last, w) = weighed(row[:-1] - origin[:-1], w), weighed(row[-1] - origin[-1], w)
+        head, _ = weighed(row[:-1] - origin[:-1], w)
+        last, w = weighed(row[-1] - origin[-1], w)
         return head * jnp.sqrt(w), jnp.array([last, 1]) * jnp.sqrt(w)
 
     def products(x: Array, y: Array) -> Array:  # On a CPU, a batch of short products beats one long one.

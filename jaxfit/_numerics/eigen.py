@@ -46,7 +46,8 @@ def _three_by_three(matrix: Array) -> tuple[Array, Array]:
     apart, is_largest = _isolated_eigenvector(matrix)
     plane = complement(apart)
     values, turn = _two_by_two(plane @ matrix @ plane.T)
-    values, vectors = jnp.append(values, apart @ matrix @ apart), jnp.vstack([turn @ plane, apart])
+    values = jnp.append(values, apart @ matrix @ apart)
+    vectors = jnp.vstack([turn @ plane, apart])
     values, vectors = (jnp.where(is_largest, jnp.concatenate([x[2:], x[:2]]), x) for x in (values, vectors))
     return values, vectors
 

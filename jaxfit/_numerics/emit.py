@@ -36,7 +36,8 @@ def emit(
     if not leads:
         return []
     full = jnp.broadcast_shapes(batch_shape(operands, len(leads[0])), *leads)
-    rank, summed = len(full), [tuple(i for i, n in enumerate(full) if lead[i] != n) for lead in leads]
+    rank = len(full)
+    summed = [tuple(i for i, n in enumerate(full) if lead[i] != n) for lead in leads]
     try:
         unrolled = Unrolled(traced)
     except TooLarge:

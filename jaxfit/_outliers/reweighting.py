@@ -43,11 +43,9 @@ class State(NamedTuple):
 
 def settle(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) -> tuple[State, Scaling]:
     """Reweight from the start. Not differentiable."""
-    batch, present, target = (
-        batch_shape((wrapped, start, scale), wrapped.rank),
-        wrapped.present(),
-        wrapped.data[-1],
-    )
+    batch = batch_shape((wrapped, start, scale), wrapped.rank)
+    present = wrapped.present()
+    target = wrapped.data[-1]
     size, eps = wrapped.blank(()).min_points, max(resolution(target), 256 * EPS)
     sizes = jnp.abs(target.astype(wrapped.dtype)).max(range(wrapped.rank + 1, target.ndim))
     rounding = threshold(sizes, present, jnp.asarray(0.5), bits=0).astype(float) * eps
@@ -114,7 +112,8 @@ def _least_median(wrapped: Wrapped, scaling: Scaling, size: int) -> Array:
     """The errors from the best of enough hypotheses that one is all but sure to be free of outliers."""
 
     def measure(fit: Fit, wrapped: Wrapped, scaling: Scaling) -> tuple[Array, Array]:
-        errors, count = _errors(wrapped, scaling, fit).astype(wrapped.dtype), wrapped.present().sum(-1)
+        errors = _errors(wrapped, scaling, fit).astype(wrapped.dtype)
+        count = wrapped.present().sum(-1)
         # A hypothesis passes through its sample, so those rows do not count toward the half.
         return errors, threshold(
             errors, wrapped.present(), jnp.minimum((count + size + 1) // 2 / count, 1), bits=4

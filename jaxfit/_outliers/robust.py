@@ -86,7 +86,8 @@ def _kernel(recipe: Recipe) -> Kernel:
     def robust(solved: tuple, args: tuple, *_: Any, loss: str) -> RobustFit:
         state, wrapped = solved[0], Wrapped(args, recipe)
         status = flag(state.fit.status, ~state.is_settled, Status.NOT_CONVERGED)
-        u, present = ratios(state.errors, state.scale), wrapped.present() & has_values(status)[..., None]
+        u = ratios(state.errors, state.scale)
+        present = wrapped.present() & has_values(status)[..., None]
         return RobustFit(
             status=status,
             fit=state.fit,

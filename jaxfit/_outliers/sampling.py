@@ -76,10 +76,8 @@ def trials_for(good: Array, count: Array, size: int, risk: Any) -> Array:
 def _samples(seed: Array, start: Array, present: Array | None, trials: int, size: int, length: int) -> Array:
     """For one set, samples of distinct rows that are present, by Floyd's method. Padding changes none."""
     count = length if present is None else present.sum()
-    key, places = (
-        jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), start),
-        jnp.arange(size),
-    )
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), start)
+    places = jnp.arange(size)
     tops = count - size + places
     picks = (jax.random.uniform(key, (trials, size)) * (tops + 1)).astype(int)
 

@@ -19,7 +19,10 @@ from jaxfit._regression.solve import Solved
 
 def vary(solved: Solved, problem: Problem) -> Solved:
     """The solution with its derivatives."""
-    factor, answer, rank, intercept = solved.factor, solved.answer, problem.rank, problem.design.intercept
+    factor = solved.factor
+    answer = solved.answer
+    rank = problem.rank
+    intercept = problem.design.intercept
     added = per_fit(
         lambda f, ridge: penalty(ridge, f.weight, f.scale, intercept), rank, factor, problem.ridge
     )
@@ -54,7 +57,10 @@ def _moving_coefficients(solved: Solved, problem: Problem, added: Array, mean: A
 
     The shortest solution is `G y` for some `y`, so it follows the normal matrix `G` out of its range.
     """
-    factor, answer, rank, intercept = solved.factor, solved.answer, problem.rank, problem.design.intercept
+    factor = solved.factor
+    answer = solved.answer
+    rank = problem.rank
+    intercept = problem.design.intercept
     n = factor.root.shape[-1]
 
     def preimage(factor: Factor, theta: Array) -> Array:
@@ -73,10 +79,8 @@ def _moving_coefficients(solved: Solved, problem: Problem, added: Array, mean: A
     def solve(factor: Factor, v: Array) -> Array:
         return jnp.stack([factor.solve(v[:, 0]), v[:, 1]], -1)
 
-    y, root = (
-        per_fit(preimage, rank, factor, answer.theta),
-        jnp.stack([answer.theta, jnp.zeros_like(answer.theta)], -1),
-    )
+    y = per_fit(preimage, rank, factor, answer.theta)
+    root = jnp.stack([answer.theta, jnp.zeros_like(answer.theta)], -1)
     theta, image = jnp.unstack(implicit(conditions, root, lambda v: per_fit(solve, rank, factor, v)), axis=-1)
     return theta, per_fit(
         lambda null, x: jnp.pad(null @ x[:n], (0, int(intercept))), rank, factor.null, image

@@ -142,9 +142,11 @@ def _pose(
     rank, start, bounds = y.ndim - 1, as_vector(start), bounds and tuple(map(as_vector, bounds))
     weight, rows, size = sum_rows(counted, rank, None, (y, x), weights)
     valid = (rows >= 0) & jnp.isfinite(start).all(-1) & (bounds is None or (bounds[0] <= bounds[1]).all(-1))
-    status, units = flag(flag(jnp.int32(0), rows == 0, Status.EMPTY), ~valid, Status.INVALID), None
+    status = flag(flag(jnp.int32(0), rows == 0, Status.EMPTY), ~valid, Status.INVALID)
+    units = None
     if noise == "poisson" or _is_wide(x, y):
-        unit, sizes = power_of_two(lax.stop_gradient(divide(size, weight))), jnp.abs(lax.stop_gradient(start))
+        unit = power_of_two(lax.stop_gradient(divide(size, weight)))
+        sizes = jnp.abs(lax.stop_gradient(start))
         sizes = jnp.where(
             sizes == 0, jnp.sqrt(unit)[..., None], jnp.maximum(sizes, jnp.minimum(unit, 2.0**-200)[..., None])
         )

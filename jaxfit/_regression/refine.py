@@ -73,7 +73,9 @@ def polished(
 
 def _first_sums(problem: Problem, factor: Factor, answer: Answer) -> tuple[Array, Array]:
     """The sums at zero coefficients. For targets that share a design, they are one matrix product."""
-    rank, intercept, table = problem.rank, problem.design.intercept, problem.table(with_target=False)
+    rank = problem.rank
+    intercept = problem.design.intercept
+    table = problem.table(with_target=False)
 
     def design(fixed: tuple, data: tuple, w: Array | None) -> Array:
         z, w = weighed(fixed[0].row(table.row(fixed[1], data)[:-1], intercept), w)
@@ -160,7 +162,8 @@ def _in_double_precision(problem: Problem, factor: Factor, answer: Answer) -> tu
     ) -> tuple:
         unit = power_of_two(factor.weight)
         gradient = Double(coarse, fine) - theta * penalty(ridge, unit, factor.scale, intercept)
-        added, share = penalty(ridge, factor.weight, factor.scale, intercept), unit / factor.weight
+        added = penalty(ridge, factor.weight, factor.scale, intercept)
+        share = unit / factor.weight
         step, mse, _ = _newton(factor, added, theta.high, gradient.high * share, squares * share)
         return theta + step, mse
 

@@ -53,3 +53,10 @@ def assert_covariance_matches_scatter(params, covariances, tolerance=0.1):
     scatter, expected = np.cov(np.asarray(params, float).T), np.asarray(covariances, float).mean(0)
     deviations = np.sqrt(np.diag(expected))
     assert np.abs((scatter - expected) / np.outer(deviations, deviations)).max() < tolerance
+
+
+def assert_lowers_for_a_gpu(traced):
+    """In float64, with no product that the device could round."""
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "f64" in text
+    assert not any("dot_general" in line and "f32" in line for line in text.splitlines())

@@ -12,7 +12,7 @@ import pytest
 
 from jaxfit import Status
 from tests.fits import FITS, LEADERS, ROW
-from tests.support import assert_close, derivative
+from tests.support import assert_close, assert_lowers_for_a_gpu, derivative
 
 BATCH, ROWS = 6, 48  # Most tests share one shape, and so one compilation.
 
@@ -368,6 +368,4 @@ def test_it_lowers_for_a_gpu_with_no_rounded_product(row):
         if row in LEADERS
         else jax.jit(functools.partial(everything, row)).trace(*point)
     )
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "f64" in text
-    assert not any("dot_general" in line and "f32" in line for line in text.splitlines())
+    assert_lowers_for_a_gpu(traced)

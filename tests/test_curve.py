@@ -269,6 +269,14 @@ def test_singular_steps_and_branches_not_taken_do_not_harm_derivatives():
     assert_close(rate(np.float64(y)), 2, 1e-2)
 
 
+def test_a_start_midway_between_two_equal_peaks_does_not_stay_there():
+    x = np.arange(-15, 16, dtype=np.float32) / 4
+    y = np.exp(-((x - 1.5) ** 2)) + np.exp(-((x + 1.5) ** 2))
+    fit = fit_curve(lambda p, x: p[0] * jnp.exp(-((x - p[1]) ** 2)), x, y, start=np.float32([1, 0]))
+    assert fit.ok
+    assert_close(np.abs(fit.params), np.array([1, 1.5]), 0.03)
+
+
 def test_an_absent_peak_ends_on_its_bound():
     def peak(p, t):
         return p[0] * jnp.exp(-((t - p[1]) ** 2)) + p[2]

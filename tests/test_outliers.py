@@ -11,7 +11,7 @@ from scipy import optimize
 import jaxfit
 from jaxfit import Status, fit_line, fit_plane, lstsq, moments, ransac, robust
 from tests.fits import FITS, ROW
-from tests.support import assert_close, assert_covariance_matches_scatter, derivative
+from tests.support import assert_close, assert_covariance_matches_scatter, assert_lowers_for_a_gpu, derivative
 from tests.test_contract import sample
 
 KEY = jax.random.key(0)
@@ -143,6 +143,32 @@ def test_the_loss_is_minimised_at_a_given_scale(loss, rho):
 
     start = np.float64([found.fit.r[0], found.fit.theta[0]])
     assert cost(start) < optimize.minimize(cost, start, method="Nelder-Mead", tol=1e-12).fun + 1e-3
+
+
+def test_a_coarse_coordinate_does_not_hide_outliers_in_a_fine_one():
+    rng = np.random.default_rng(0)
+    points = np.float32(np.array([4e6, 100]) + rng.standard_normal((COUNT, ROWS, 2)) * [100, 0.01])
+    points[:, :10, 1] += 0.5
+    found = robust(fit_line, points, weights=lines()[1])
+    assert found.ok.all()
+    assert not found.inliers[:, :10].any()
+
+
+def test_a_failed_start_is_flagged():
+    points = lines()[0][:2]
+    start = fit_line(points, np.arange(ROWS) >= np.array([[24], [ROWS]]))
+    assert robust(fit_line, points, start=start).status.tolist() == [Status.OK, Status.INVALID]
+
+
+def test_the_wrappers_and_sums_lower_for_a_gpu_with_no_rounded_product():
+    def outputs(points):
+        sums = (
+            jaxfit.rolling_moments(points, window=5),
+            jaxfit.grouped_moments(points, groups=np.arange(ROWS) % 3, num_groups=3),
+        )
+        return [wrap(fit_line, points) for wrap in WRAPPERS.values()], [fit_line(x.sum()) for x in sums]
+
+    assert_lowers_for_a_gpu(jax.jit(outputs).trace(lines()[0]))
 
 
 def test_the_robust_scale_and_covariance_are_honest():

@@ -101,6 +101,13 @@ def test_exact_lines_and_bad_errors():
         fit_york(POINTS, sigma=RHO)
 
 
+def test_a_cloud_that_is_as_round_as_its_errors_is_degenerate():
+    angle = np.linspace(0, 2 * np.pi, ROWS, endpoint=False) + 0.3
+    ring = np.stack([2 * np.cos(angle), np.sin(angle)], -1) + 100
+    sigma = np.resize([[2, 1], [2e-3, 1e-3], [2, 1.1], [1, 1]], (COUNT, 1, 2))
+    assert york(ring, sigma).status[:4].tolist() == [Status.DEGENERATE] * 2 + [Status.OK] * 2
+
+
 def test_gradients_in_the_errors():
     sigma, rho = jax.grad(lambda s, r: fit_york(POINTS, sigma=s, correlation=r).slope, (0, 1))(SIGMA, RHO)
     sigma, rho = np.float64(sigma), np.float64(rho)

@@ -29,10 +29,6 @@ _STEPS = 300
 class Curved(Iterated, Surface):
     """A curved shape. Residuals are positive outside it."""
 
-    @property
-    def min_points(self) -> int:
-        return self._root.shape[-1]
-
     def _slopes(self, point: Array) -> Array:
         """Of a point's residual, in the parameters of `covariance()`."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxfit._geometry.line import LineFit, placement
-from jaxfit._interface.inputs import as_array, as_points, as_weights
+from jaxfit._interface.inputs import as_array, as_points, as_weights, resolution
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._iterative.derivative import vary
 from jaxfit._iterative.marquardt import Minimum, Settings, minimise
@@ -167,19 +167,30 @@ def _vary(solved: tuple, points: Array, weights: Array | None, sigma: Array, rho
     return moments, chart, vary(found, objective)
 
 
+def _levers(fixed: tuple[Array, _Chart], row: tuple) -> tuple[Array, Array]:
+    """The terms of the information in the line, and of the true curvature of the cost as the line turns.
+
+    The levers of the first are the points, slid onto the line along their errors. Those of the second slide
+    twice as far.
+    """
+    params, chart = fixed
+    (normal, offset), (z, covariance) = chart.line(params), chart.point(row)
+    along = jnp.array([normal[1], -normal[0]]) / (normal @ normal)
+    error, weight = normal @ z - offset, 1 / _variance(normal, covariance)
+    slide = error * weight * (normal @ covariance @ along)
+    place, beyond = z @ along - slide, z @ along - 2 * slide
+    bend = beyond**2 - error**2 * weight * (along @ covariance @ along)
+    return jnp.array([weight, weight * place, weight * place**2, error**2]), weight * jnp.array(
+        [beyond, bend]
+    )
+
+
 def _fit_york(
     solved: tuple, points: Array, weights: Array | None, sigma: Array, rho: Array, steps: int
 ) -> YorkFit:
-    def adjusted(fixed: tuple, row: tuple) -> Array:
-        """The line's levers are the points, slid onto it along their errors."""
-        params, chart = fixed
-        (normal, offset), (z, covariance) = chart.line(params), chart.point(row)
-        error, weight = normal @ z - offset, 1 / _variance(normal, covariance)
-        slid = z - error * weight * covariance @ normal
-        place = slid @ jnp.array([normal[1], -normal[0]]) / (normal @ normal)
-        return jnp.array([weight, weight * place, weight * place**2, error**2])
-
-    def one(count: Array, chart: _Chart, found: Minimum, weight: Array, means: Array) -> YorkFit:
+    def one(
+        count: Array, chart: _Chart, found: Minimum, weight: Array, means: Array, bends: Array
+    ) -> YorkFit:
         normal, offset = chart.line(found.params)
         along, place = jnp.array([normal[1], -normal[0]]), divide(means[1], means[0])
         centroid = chart.mean + (offset * normal / (normal @ normal) + place * along) * chart.units
@@ -189,13 +200,18 @@ def _fit_york(
         length = chart.units[0] / stretch * chart.units[1]
         squares, information = found.cost / chart.noise**2, means[0] / chart.noise**2
         cost = divide(squares, information) * (length / unit) ** 2
+        lever = divide(means[2], means[0]) - place**2
+        blur = 8 * resolution(points) * (4 + jnp.abs(chart.mean).max() / unit)
+        is_tied = (
+            divide(bends[1], means[0]) - divide(bends[0], means[0]) ** 2 < jnp.minimum(blur, 0.01) * lever
+        )
         return YorkFit(
-            status=found.status,
+            status=jnp.where(is_tied & has_values(found.status), jnp.int32(Status.DEGENERATE), found.status),
             steps=found.steps,
             centroid=centroid,
             mse=means[3] * length * length,
             mswd=jnp.where(count > 2, divide(weight * squares, count - 2), jnp.nan),
-            _tilt=divide((unit / stretch) ** 2, divide(means[2], means[0]) - place**2),
+            _tilt=divide((unit / stretch) ** 2, lever),
             _summary=jnp.array([weight * information / length / length, count - 2, unit, cost]),
             **placement(centroid, direction),
         )
@@ -203,8 +219,8 @@ def _fit_york(
     moments, chart, found = solved
     objective = Objective((points, sigma, rho), weights, None, moments.weight, found.status, _error)
     objective = objective.varied(found.status)
-    means = objective.mean(adjusted, (found.params, chart))
-    return per_fit(one, objective.rank, moments.rows, chart, found, objective.weight, means)
+    means = objective.mean(_levers, (found.params, chart))
+    return per_fit(one, objective.rank, moments.rows, chart, found, objective.weight, *means)
 
 
 _kernel = staged(

@@ -118,6 +118,6 @@ def as_size(name: str, value: Any) -> Array:
 def as_length(name: str, value: Any) -> Array:
     """A numeric option that is positive. A bad value in a batch of them is left for the fit to flag."""
     length = as_array(name, value)
-    if length.ndim == 0 and not isinstance(length, jax.core.Tracer) and not length > 0:
-        raise ValueError(f"{name} is {length}, but must be positive")
+    if length.ndim == 0 and not isinstance(length, jax.core.Tracer) and not 0 < length < np.inf:
+        raise ValueError(f"{name} is {length}, but must be positive and finite")
     return length

@@ -17,6 +17,10 @@ class Iterated(Determined):
     _root: Array
     """`P`, with `P Pt` the unit covariance."""
 
+    @property
+    def min_points(self) -> int:
+        return self._root.shape[-1]
+
     def _unit_covariance(self) -> Array:
         return self._root @ self._root.T
 

@@ -109,6 +109,7 @@ class _Search(NamedTuple):
     growth: Array
     is_second: Array
     steps: Array
+    """-2 at the start, and -1 if that has been nudged."""
     status: Array
     is_busy: Array
 
@@ -149,7 +150,7 @@ def minimise(objective: Objective, start: Array, settings: Settings, bounds: Bou
         damping=one * settings.damping,
         growth=4 * one,
         is_second=zero > 0,
-        steps=jnp.full(batch, -1, jnp.int32),
+        steps=jnp.full(batch, -2, jnp.int32),
         status=flag(status, True, Status.NOT_CONVERGED),
         is_busy=has_values(status),
     )
@@ -181,6 +182,7 @@ def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, sett
         alone = _on_bound(following, bounds) | (diagonal(basis) == 0)
         basis = jnp.where(alone[:, None] | alone, np.eye(len(alone)), basis)
 
+    steps = jnp.maximum(old.steps + 1, 0)
     is_open = verdict.status == Status.NOT_CONVERGED.value
     new = _Search(
         best=best,
@@ -193,11 +195,14 @@ def _advanced(old: _Search, sums: Linearised, start: Array, bounds: Bounds, sett
         damping=damping,
         growth=jnp.where(is_taken, 4, old.growth * jnp.where(is_second, 1, 2)),
         is_second=is_second,
-        steps=old.steps + 1,
+        steps=steps,
         status=verdict.status,
-        is_busy=is_open & (old.steps + 1 < settings.steps) & (damping < 1e30),
+        is_busy=is_open & (steps < settings.steps) & (damping < 1e30),
     )
-    new = _either(old.is_busy, new, old)
+    nudge = jnp.where(old.is_busy & (old.steps == -2) & (settings.steps > 0), _nudge(trial), 0)
+    is_nudged = (nudge != 0).any()
+    old = old._replace(trial=_clipped(old.trial + nudge, bounds), steps=old.steps + is_nudged)
+    new = _either(old.is_busy & ~is_nudged, new, old)
     return new._replace(best=new.best._replace(normal=symmetric(new.best.normal)))
 
 
@@ -219,7 +224,7 @@ def _judged(old: _Search, trial: _Point, promise: Array, bounds: Bounds, setting
     tolerance = (1e-13 if settings.is_wide else 6e-8) ** 2 * trial.cost
     is_found = is_taken & ((left <= tolerance) | (promise <= (4 * EPS) ** 2 * _size(trial, settings)))
     is_found |= is_close & ~is_taken & (old.gain <= old.promise / 64)
-    is_found &= old.steps >= (1 if settings.whitens else -1)  # The basis needs passes to settle.
+    is_found &= old.steps >= (1 if settings.whitens else -2)  # The basis needs passes to settle.
     status = flag(jnp.where(is_found, 0, old.status), is_first & ~is_sane, Status.INVALID)
     return _Verdict(is_taken, is_second, change, status)
 
@@ -232,6 +237,12 @@ def _is_stranded(best: _Point, trial: _Point, bounds: Bounds) -> Array:
     held = _on_bound(trial.params, bounds)
     vanishes = (trial.squares < 1e-3 * best.squares) & ~held
     return vanishes.any() & ~(held & (trial.params != best.params)).any()
+
+
+def _nudge(start: _Point) -> Array:
+    """Symmetric data can balance a parameter on a ridge of the cost, where no step would ever move it."""
+    is_balanced = start.gradient**2 < 1e-14 * start.squares * start.cost
+    return jnp.where(is_balanced, 1e-3 * jnp.sqrt(start.cost / start.squares), 0)
 
 
 def _by_ratios(source: Array, end: Array, start: Array, bounds: Bounds) -> Array:

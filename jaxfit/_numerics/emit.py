@@ -1,4 +1,4 @@
-"""Write out a loop over a batch in the form that XLA compiles best. All choices of loop shape are here."""
+"""Write out a loop over a batch in the form that XLA compiles best."""
 
 import functools
 import math

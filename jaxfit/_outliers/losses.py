@@ -28,6 +28,8 @@ class Scaling(NamedTuple):
     """Of the rows, that lie within the median. They are more than a fit can pass through."""
     rounding: Array
     """Of the data. No distance counts as less."""
+    noise: Array
+    """Of the arithmetic. A distance that changes by less has settled."""
 
     def scale(self, errors: Array, present: Array) -> Array:
         if self.given is not None:

@@ -135,7 +135,7 @@ def _solve(
         good = (distances <= shared[0][..., None]) & rows.present()
         return trials_for(good.sum(-1), rows.present().sum(-1), size, shared[1])
 
-    is_valid = (limit > 0) & (risk >= 0) & (risk < 1)
+    is_valid = (limit > 0) & (limit < jnp.inf) & (risk >= 0) & (risk < 1)
     best = search(hypothesis, size, seed, most, measure, needed, (limit, jnp.where(is_valid, risk, 1)))
     distances = jnp.broadcast_to(best.errors.astype(wrapped.dtype), (*batch, wrapped.length))
     start = _Consensus(blank, distances, distances < 0, jnp.zeros(batch, int), jnp.ones(batch, bool))

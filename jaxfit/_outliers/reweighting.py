@@ -45,25 +45,21 @@ def settle(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) 
     """Reweight from the start. Not differentiable."""
     batch = batch_shape((wrapped, start, scale), wrapped.rank)
     present = wrapped.present()
-    target = wrapped.data[-1]
-    size, eps = wrapped.blank(()).min_points, max(resolution(target), 256 * EPS)
-    sizes = jnp.abs(target.astype(wrapped.dtype)).max(range(wrapped.rank + 1, target.ndim))
-    rounding = threshold(sizes, present, jnp.asarray(0.5), bits=0).astype(float) * eps
-    is_valid = jnp.asarray(scale is None or scale > 0)
+    size = wrapped.blank(()).min_points
+    is_valid = jnp.asarray(scale is None or (scale > 0) & (scale < jnp.inf))
     scaling = Scaling(
-        given=None if scale is None else jnp.where(is_valid, scale.astype(float), 1),
-        share=jnp.clip((size + 1) / present.sum(-1), 0.5, 1),
-        rounding=jnp.maximum(rounding, np.finfo(wrapped.dtype).tiny * 2.0**40),
+        None if scale is None else jnp.where(is_valid, scale.astype(float), 1),
+        jnp.clip((size + 1) / present.sum(-1), 0.5, 1),
+        *_roundings(wrapped),
     )
+    is_valid &= start is None or has_values(start.status) | ~present.any(-1)
 
     def step(old: State, data: tuple[Wrapped, Scaling]) -> State:
         (wrapped, scaling), dtype = data, data[0].dtype
         scale = scaling.scale(old.following, wrapped.present())
         fit = wrapped.weighted(LOSSES[loss](ratios(old.following, scale)).astype(dtype)).run()
         errors = _errors(wrapped, scaling, fit).astype(dtype)
-        noise = 16 * np.finfo(dtype).eps * errors + 256 * EPS / eps * scaling.rounding[..., None] * _gains(
-            wrapped, fit
-        )
+        noise = 16 * np.finfo(dtype).eps * errors + scaling.noise[..., None] * _gains(wrapped, fit)
         is_still = jnp.abs(errors - old.following) <= _TOLERANCE[dtype] * scale[..., None] + noise
         is_settled = (is_still | ~wrapped.present()).all(-1)
         if loss == "l1":  # It creeps along edges that are nearly flat, unless it has momentum.
@@ -96,6 +92,16 @@ def settle(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) 
     return state._replace(
         fit=state.fit._replace(status=flag(state.fit.status, ~is_valid, Status.INVALID))
     ), scaling
+
+
+def _roundings(wrapped: Wrapped) -> tuple[Array, Array]:
+    """Of a typical row's finest coordinate, and of float64 arithmetic on its largest."""
+    target = wrapped.data[-1]
+    sizes, axes = jnp.abs(target.astype(wrapped.dtype)), range(wrapped.rank + 1, target.ndim)
+    extremes = jnp.stack([sizes.min(axes), sizes.max(axes)])
+    least, most = threshold(extremes, wrapped.present(), jnp.asarray(0.5), bits=0).astype(float)
+    noise = jnp.maximum(256 * EPS * most, np.finfo(wrapped.dtype).tiny * 2.0**40)
+    return jnp.maximum(resolution(target) * least, noise), noise
 
 
 def _gains(wrapped: Wrapped, fit: Fit) -> Array:
@@ -153,6 +159,8 @@ def vary(
     Krylov method inverts it in as many steps.
     """
 
+    rank = max(20, state.fit.min_points + 2)
+
     def factors(errors: Array, wrapped: Wrapped, scaling: Scaling) -> Array:
         return LOSSES[loss](ratios(errors, scaling.scale(errors, wrapped.present())))
 
@@ -163,7 +171,7 @@ def vary(
             )
 
         def solve(jacobian: Callable, y: Array) -> Array:
-            return gmres(jacobian, y, tol=1e-9, restart=20, maxiter=5, solve_method="incremental")[0]
+            return gmres(jacobian, y, tol=1e-9, restart=rank, maxiter=5, solve_method="incremental")[0]
 
         return lax.custom_root(condition, root, lambda _, x: x, solve)
 

@@ -34,10 +34,6 @@ class CurveFit(Iterated):
 
     _exact = ("params", "_captured")
 
-    @property
-    def min_points(self) -> int:
-        return self._root.shape[-1]
-
     def predict(self, x: Predictors) -> Array:
         """The model at scalars or at `(..., k)`."""
         return self._at(CurveFit._value, x, mode="predict")

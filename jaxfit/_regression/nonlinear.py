@@ -62,7 +62,8 @@ def fit_curve(
     8.000 1.443 True
     """
     columns, y = as_rows(x, y)
-    first = _as_start(start.params if isinstance(start, CurveFit) else start)
+    earlier = getattr(start, "fit", start)
+    first = _as_start(earlier.params if isinstance(earlier, CurveFit) else earlier)
     names = tuple(first) if isinstance(first, dict) else None
     traced, captured = as_model(model, names, len(names) if names else first.shape[-1], x, y.shape[-1])
     args = columns, y, as_weights(weights, y.shape[-1]), first, _as_bounds(bounds, first), captured

@@ -37,7 +37,9 @@ def orthogonalised(table: Table, triangle: Array, centred: bool, penalty: Array 
 
 def from_scratch(table: Table, norms: Array, centred: bool, penalty: Array | None = None) -> Array:
     """The triangle at any condition number or rank, from a bound on the norm of each column."""
-    start = norms[..., None] * np.eye(norms.shape[-1])
-    return lax.fori_loop(
-        0, 3, lambda i, triangle: orthogonalised(in_loop(table, i), triangle, centred, penalty), start
-    )
+
+    def step(_: Array, triangle: Array) -> Array:
+        triangle, rows = in_loop(triangle, table)
+        return orthogonalised(rows, triangle, centred, penalty)
+
+    return lax.fori_loop(0, 3, step, norms[..., None] * np.eye(norms.shape[-1]))

@@ -35,9 +35,9 @@ def batch_shape(args: Any, rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(args)))
 
 
-def in_loop(data: T, counter: Any) -> T:
-    """`data`, tied to a loop's counter. Otherwise XLA hoists a float64 copy of it out of the loop."""
-    return lax.optimization_barrier((data, counter))[0]
+def in_loop(state: T, data: Any) -> tuple[T, Any]:
+    """A loop's state and data, tied together. Otherwise XLA hoists a float64 copy of the data."""
+    return lax.optimization_barrier((state, data))
 
 
 def stored(chunk: T) -> T:

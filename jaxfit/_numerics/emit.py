@@ -23,7 +23,6 @@ _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of mo
 _LONGEST_SUM = 1000  # Beyond so many steps for each row, a sum is better left to vector arithmetic.
 _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
 _DEEP = 8  # It may store the links of a longer chain of steps, so long sets then go in chunks.
-_WORTH_STORING = 12  # Steps for each row, beyond the cost of the storing itself.
 _WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
 _BLOCK = BLOCK // 2  # Longer sums go block by block, so that rounding does not grow with their length.
 _SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
@@ -120,7 +119,10 @@ def _row_sums(
     rank = len(full)
     varying = [x for x, (k, _) in zip(program.arguments, places) if operands[k].shape[rank - 1] > 1]
     factors, cost = program.factors(varying)
-    if platform != "cpu" or cost < 4 * len(factors) + _WORTH_STORING or math.prod(full) < _BLOCK:
+    storing = 4 * len(factors) + 2 * len(
+        program.part(factors).arguments
+    )  # That loop stores its arguments too.
+    if platform != "cpu" or cost < storing or math.prod(full) < _BLOCK:
         factors = []
     first, rest = program.part(factors), program.part(program.results, factors)
 

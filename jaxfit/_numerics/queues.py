@@ -49,9 +49,7 @@ def iterate(step: Callable[[T, Any], T], is_busy: Callable[[T], Array], state: T
     size = handy(max(min(count // _GROUPS, most), fewest))
 
     def run(state: T, data: Any, left: Any = 0) -> T:
-        return lax.while_loop(
-            lambda s: is_busy(s).sum() > left, lambda s: step(s, in_loop(data, is_busy(s))), state
-        )
+        return lax.while_loop(lambda s: is_busy(s).sum() > left, lambda s: step(*in_loop(s, data)), state)
 
     def one_round(state: T) -> T:
         busy = is_busy(state)

@@ -168,12 +168,8 @@ def _in_double_precision(problem: Problem, factor: Factor, answer: Answer) -> tu
         return theta + step, mse
 
     def step(i: Array, state: tuple[Double, Array]) -> tuple[Double, Array]:
-        sums = sum_rows(
-            terms,
-            rank,
-            (problem.shared, factor, answer, state[0]),
-            *in_loop((problem.x, problem.b, problem.weights), i),
-        )
+        state, rows = in_loop(state, (problem.x, problem.b, problem.weights))
+        sums = sum_rows(terms, rank, (problem.shared, factor, answer, state[0]), *rows)
         return select(i < steps, per_fit(stepped, rank, factor, state[0], problem.ridge, *sums), state)
 
     # Each step leaves about EPS times the condition number of the error before it.

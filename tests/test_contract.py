@@ -248,7 +248,8 @@ def test_too_few_distinct_rows_give_finite_values_and_gradients(row):
 
 def test_empty_axes(row):
     data, _ = sample(row)
-    assert run(row, [x[:, :0] for x in data]).status.tolist() == [Status.EMPTY] * BATCH
+    status = jax.jit(lambda: run(row, [x[:, :0] for x in data]).status)()
+    assert status.tolist() == [Status.EMPTY] * BATCH
     assert jax.eval_shape(lambda: run(row, [x[:0] for x in data])).mse.shape == (0,)
 
 

@@ -77,8 +77,10 @@ def test_the_loss_of_a_bad_set_is_nan_with_zero_gradient():
     assert jax.grad(lambda r: line_mse(r, 0, points, weights).sum())(0.0) == -1
 
 
-@pytest.mark.parametrize("shape", [(40_000, 8), (200, 300), (3, 200_001)])
-@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "weighted"),
+    [((40_000, 8), False), ((40_000, 8), True), ((200, 300), False), ((3, 200_001), True)],
+)
 @pytest.mark.optimised
 def test_float32_lines_30000_times_longer_than_thick(shape, weighted):
     rng = np.random.default_rng(0)

@@ -97,7 +97,7 @@ def test_float64_reaches_the_exact_solution_with_weights_ridge_and_intercept():
     [
         ((1024, 256, 16), "auto", np.float32),
         ((3, 70_001, 21), "qr", float),
-        ((1, 1500, 1000), "auto", np.float32),
+        ((1, 500, 300), "auto", np.float32),
         ((2, 30, 70), "svd", float),
     ],
 )

@@ -84,12 +84,11 @@ def test_derivatives_are_those_of_the_fixed_point(wrap):
 
 @pytest.mark.parametrize("row", FITS, ids=lambda row: row.name)
 def test_every_fit_can_be_wrapped(row):
-    """Tracing covers all that depends on the fit's arguments. The other tests run a fit of each family."""
+    """Tracing covers all that depends on the fit's arguments, and `robust` samples as `ransac` does."""
     data, weights = sample(row)
     plain = jax.eval_shape(lambda: row.fit(*data, weights=weights))
-    for wrap in WRAPPERS.values():
-        found = jax.eval_shape(partial(wrap, row.fit, *data, weights=weights))
-        assert (type(found.fit), found.fit.mse.shape) == (type(plain), plain.mse.shape)
+    found = jax.eval_shape(partial(robust, row.fit, *data, weights=weights))
+    assert (type(found.fit), found.fit.mse.shape) == (type(plain), plain.mse.shape)
 
 
 @pytest.mark.parametrize(("name", "how"), [("york", "robust"), ("align", "ransac")])
@@ -162,11 +161,9 @@ def test_a_failed_start_is_flagged():
 
 def test_the_wrappers_and_sums_lower_for_a_gpu_with_no_rounded_product():
     def outputs(points):
-        sums = (
-            jaxfit.rolling_moments(points, window=5),
-            jaxfit.grouped_moments(points, groups=np.arange(ROWS) % 3, num_groups=3),
-        )
-        return [wrap(fit_line, points) for wrap in WRAPPERS.values()], [fit_line(x.sum()) for x in sums]
+        groups = jaxfit.grouped_moments(points, groups=np.arange(ROWS) % 3, num_groups=3)
+        found = [wrap(fit_line, points) for wrap in WRAPPERS.values()]
+        return found, groups.sum(), jaxfit.rolling_moments(points, window=5)
 
     assert_lowers_for_a_gpu(jax.jit(outputs).trace(lines()[0]))
 

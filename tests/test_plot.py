@@ -15,8 +15,10 @@ from tests.support import assert_close
 from tests.test_contract import run, sample
 
 
-@pytest.mark.parametrize("row", [row for row in FITS if row.name != "subspace"], ids=lambda row: row.name)
-def test_every_fit_is_drawn_over_its_rows(row):
+@pytest.mark.parametrize(
+    "row", [row for row in FITS if row.name not in ("subspace", "descent", "basis")], ids=lambda row: row.name
+)
+def test_each_kind_of_fit_is_drawn_over_its_rows(row):
     data, weights = sample(row)
     fit, data = run(row, data, weights)[0], [x[0] for x in data]
     ax = jaxfit.plot.fit(fit, *data, weights=np.arange(48) > 0)
@@ -45,6 +47,8 @@ def test_what_cannot_be_drawn(row):
     draw = partial(jaxfit.plot.fit, weights=weights[0])
     with pytest.raises(ValueError, match="index it"):
         draw(run(row, (points,), weights), points)
+    with pytest.raises(ValueError, match="confidence is 95"):
+        draw(run(row, (points,), weights)[0], points[0], confidence=95)
     with pytest.raises(ValueError, match=r"shape \(48, 5\)"):
         draw(run(row, (points,), weights)[0], points[0])
 

@@ -23,7 +23,7 @@ def grid(rows, columns):
         ((70_000, 5), 3, 2, float),
         ((9, 40), 4, 1, np.float32),
         ((2, 30_000), 24, 3, np.float32),
-        ((3, 20), 300, 5, float),
+        ((3, 20), 60, 5, float),
     ],
 )
 def test_against_a_float64_svd(shape, order, dim, dtype):

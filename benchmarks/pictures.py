@@ -26,17 +26,15 @@ exec(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOT
 plt.gcf().set_size_inches(5, 4.2)
 plt.savefig(ROOT / "docs/images/circle.png", dpi=110)
 
-rows = {
-    row[0]: row
-    for row in (line[2:].split(" | ") for line in (ROOT / "docs/speed.md").read_text().splitlines())
-}
+lines = (ROOT / "docs/speed.md").read_text().split("## Cases that nobody tuned")[0].splitlines()
+rows = {row[0]: row for row in (line[2:].split(" | ") for line in lines)}
 peers, ratios = zip(*((rows[case][2].rsplit(" ", 1)[0], float(rows[case][3])) for case in HEADLINES))
 figure, ax = plt.subplots(figsize=(7.5, 4), layout="constrained")
 bars = ax.barh([*HEADLINES.values()], ratios, color=["C0" if ratio >= 1 else "C3" for ratio in ratios])
 ax.bar_label(
     bars,
     [f"{ratio:g}x {peer}" for ratio, peer in zip(ratios, peers)],
-    padding=3,
+    padding=6,
     fontsize=9,
     backgroundcolor="white",
 )

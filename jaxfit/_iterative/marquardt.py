@@ -255,15 +255,14 @@ def _by_ratios(source: Array, end: Array, start: Array, bounds: Bounds) -> Array
 def _proposal(point: _Point, stride: Array, damping: Array, bounds: Bounds) -> tuple[Array, Array]:
     """A step `d` on `cost + damping . (stride + d)**2`: where it ends, and what it should gain."""
     free, pull = point.free(bounds), damping * stride
-    basis = np.eye(len(free)) if point.basis is None else jnp.triu(point.basis)
+    basis = jnp.eye(len(free)) if point.basis is None else jnp.triu(point.basis)
     triangle = point.triangle(damping, free)
     halfway = over_triangle((point.gradient + pull @ basis) * free, triangle)
     step = -under_triangle(triangle, halfway)
     end = _clipped(point.params + basis @ step, bounds)
     if bounds is not None:
-        step = jnp.where(
-            (end == point.params + basis @ step).all(), step, under_triangle(basis, end - point.params)
-        )
+        is_whole = (end == point.params + basis @ step).all()
+        step = jnp.where(is_whole, step, under_triangle(basis, end - point.params))
     return end, -step @ (2 * point.gradient + symmetric(point.normal) @ step)
 
 

@@ -88,10 +88,9 @@ def settle(wrapped: Wrapped, start: Fit | None, scale: Array | None, loss: str) 
     state = state._replace(scale=state.scale.astype(float))
     data = jax.tree.map(lambda x: x[None], (wrapped, scaling))
     found = iterate(step, lambda state: state.is_busy, state, data, wrapped.length)
-    state = _better(*(jax.tree.map(lambda x, i=i: x[i], found) for i in (0, -1)), present)
-    return state._replace(
-        fit=state.fit._replace(status=flag(state.fit.status, ~is_valid, Status.INVALID))
-    ), scaling
+    state = _better(jax.tree.map(lambda x: x[0], found), jax.tree.map(lambda x: x[-1], found), present)
+    status = flag(state.fit.status, ~is_valid, Status.INVALID)
+    return state._replace(fit=state.fit._replace(status=status)), scaling
 
 
 def _roundings(wrapped: Wrapped) -> tuple[Array, Array]:

@@ -164,7 +164,7 @@ def _is_wide(x: tuple, y: Array) -> bool:
 
 
 def _solve(*args: Any, steps: int, **options: Any) -> Minimum:
-    objective, start, bounds, _ = _pose(*args, guard=options["model"].has_singularities, **options)
+    objective, start, bounds, _ = _pose(*args, **options | {"guard": options["model"].has_singularities})
     is_wide = _is_wide(args[0], args[1])
     return minimise(objective, start, Settings(steps, is_wide, whitens=is_wide), bounds)
 

@@ -46,20 +46,23 @@ def value_and_gradient(fit):
 
 @pytest.mark.parametrize("row", [row for row in FITS if row.name in FAMILIES], ids=lambda row: row.name)
 def test_each_family_on_a_mesh_that_splits_the_batch_and_the_rows(row):
-    fit, args = run(row, *sample(row)), jax.tree.map(lambda x: x.repeat(40, 1), sample(row))
+    fit, args = run(row, *sample(row)), jax.tree.map(lambda x: x[:4].repeat(40, 1), sample(row))
+    expected = np.asarray(fit.mse)[:4]
     square = jax.make_mesh((2, 2), ("fits", "rows"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
     sharded = jax.device_put(args, NamedSharding(square, jax.P("fits", "rows")))
     value = jax.jit(lambda data, w: row.fit(*data, weights=w).mse)
     compiled = (
         (value_and_gradient(row.fit) if row.name in DIFFERENTIATED else value).lower(*sharded).compile()
     )
-    assert 0 < largest_message(compiled) < 400
+    assert 0 < largest_message(compiled) < (250 if row.name == "cylinder" else 100)  # It has four candidates.
     if row.name not in DIFFERENTIATED:
-        return assert_close(compiled(*sharded), fit.mse, 1e-6)
+        return assert_close(compiled(*sharded), expected, 1e-6)
     # The derivative of mse in a weight is that row's squared distance less the mean, over the total weight.
     mse, (_, in_weights) = compiled(*sharded)
-    mean, squares = np.asarray(fit.mse)[:, None], np.square(fit.distances(*sample(row)[0])).repeat(40, 1)
-    assert_close((mse, in_weights), (fit.mse, mean * (squares - mean) / args[1].sum(-1, keepdims=True)), 1e-6)
+    mean, squares = expected[:, None], np.square(fit.distances(*sample(row)[0]))[:4].repeat(40, 1)
+    assert_close(
+        (mse, in_weights), (expected, mean * (squares - mean) / args[1].sum(-1, keepdims=True)), 1e-6
+    )
 
 
 @pytest.mark.parametrize(

@@ -180,9 +180,8 @@ def _levers(fixed: tuple[Array, _Chart], row: tuple) -> tuple[Array, Array]:
     slide = error * weight * (normal @ covariance @ along)
     place, beyond = z @ along - slide, z @ along - 2 * slide
     bend = beyond**2 - error**2 * weight * (along @ covariance @ along)
-    return jnp.array([weight, weight * place, weight * place**2, error**2]), weight * jnp.array(
-        [beyond, bend]
-    )
+    information = jnp.array([weight, weight * place, weight * place**2, error**2])
+    return information, weight * jnp.array([beyond, bend])
 
 
 def _fit_york(

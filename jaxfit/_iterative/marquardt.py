@@ -224,7 +224,8 @@ def _judged(old: _Search, trial: _Point, promise: Array, bounds: Bounds, setting
     tolerance = (1e-13 if settings.is_wide else 6e-8) ** 2 * trial.cost
     is_found = is_taken & ((left <= tolerance) | (promise <= (4 * EPS) ** 2 * _size(trial, settings)))
     is_found |= is_close & ~is_taken & (old.gain <= old.promise / 64)
-    is_found &= old.steps >= (1 if settings.whitens else -2)  # The basis needs passes to settle.
+    if settings.whitens:  # The basis needs passes to settle.
+        is_found &= old.steps >= 1
     status = flag(jnp.where(is_found, 0, old.status), is_first & ~is_sane, Status.INVALID)
     return _Verdict(is_taken, is_second, change, status)
 

@@ -119,9 +119,8 @@ def _row_sums(
     rank = len(full)
     varying = [x for x, (k, _) in zip(program.arguments, places) if operands[k].shape[rank - 1] > 1]
     factors, cost = program.factors(varying)
-    storing = 4 * len(factors) + 2 * len(
-        program.part(factors).arguments
-    )  # That loop stores its arguments too.
+    # That loop stores its arguments too.
+    storing = 4 * len(factors) + 2 * len(program.part(factors).arguments)
     if platform != "cpu" or cost < storing or math.prod(full) < _BLOCK:
         factors = []
     first, rest = program.part(factors), program.part(program.results, factors)

@@ -6,7 +6,6 @@ true: it aligns the batch axes, carries float64 across the seal, compiles, and r
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,15 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit._interface.inputs import Deferred
-from jaxfit._numerics.batches import batch_shape, in_parts_on_cpu
+from jaxfit._numerics.batches import in_parts_on_cpu
 from jaxfit._numerics.devices import Layout, on_shards
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.seal import from_bits, sealed
 from jaxfit._result import is_result
 
 _FLOAT64 = np.dtype(np.float64)
-# A solver's scratch rivals the size of short sets. On a CPU, it is reused for one part of them after another.
-_SHORT, _AT_ONCE, _MOST_FITS = 128, 2**20, 2**14
+# A solver's scratch is a few times the size of its result. Where that rivals the data, as for short sets, a
+# CPU works on so many bytes at once, and reuses the scratch for one part of the batch after another.
+_SCRATCH, _RIVALS, _AT_ONCE = 3, 1 / 6, 2**23
 
 
 class Argument(NamedTuple):
@@ -64,6 +64,10 @@ class _Bits(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.bits.shape[:-1]
+
+
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _is_node(x: Any) -> bool:
@@ -160,11 +164,12 @@ class Kernel:
         def closed(fn: Function) -> Function:
             return lambda *args: jax.tree.map(close, opened(fn, options)(*args), is_leaf=is_result)
 
+        run = jax.jit(closed(self.run))
+
         def in_parts(*args: Any) -> Any:
-            numbers = sum(x.size for x in jax.tree.leaves(args))
-            count = math.prod(batch_shape(args, batch_rank(args)))
-            parts = max(numbers // _AT_ONCE, count // _MOST_FITS) if numbers <= _SHORT * count else 1
-            return in_parts_on_cpu(closed(self.run), args, batch_rank(args), parts)
+            data, result = _bytes(args), _bytes(run.eval_shape(*args))
+            parts = (data + _SCRATCH * result) // _AT_ONCE if result > max(_RIVALS * data, _AT_ONCE) else 1
+            return in_parts_on_cpu(run, args, batch_rank(args), parts)
 
         def spread(fn: Function, *solution: bool) -> Function:
             return lambda *args: on_shards(
@@ -172,12 +177,9 @@ class Kernel:
             )
 
         if self.stages is None:
-            return sealed(spread(closed(self.run)), args)
-        return sealed(
-            spread(in_parts),
-            args,
-            (spread(opened(self.stages[0], options)), spread(closed(self.stages[1]), False)),
-        )
+            return sealed(spread(run), args)
+        solve, finish = self.stages
+        return sealed(spread(in_parts), args, (spread(opened(solve, options)), spread(closed(finish), False)))
 
     def _aligned(self, args: tuple) -> tuple[tuple, int]:
         """Give all arguments equally many batch axes."""

@@ -1,10 +1,12 @@
-"""The loops that only a GPU would run give the same answers here."""
+"""Every shape of loop gives the same answers, those that only a GPU would run too."""
 
 import jax
 import numpy as np
 import pytest
 
+from jaxfit._numerics.double import Double
 from jaxfit._numerics.emit import emit
+from jaxfit._numerics.loops import sum_rows
 from jaxfit._numerics.svd import jacobi
 from tests.support import assert_close
 
@@ -18,6 +20,31 @@ def test_sums_in_the_shape_for_a_gpu(length):
 
     (sums,) = emit(products, jax.make_jaxpr(products)(rows[0, 0]), [rows], [(7, 1)], "gpu")
     assert_close(sums[:, 0], rows.mT @ rows, 1e-5)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("shape", [(701, 5, 2), (3, 3001, 3), (41, 77, 19), (41, 77, 22)])
+def test_vector_sums_on_a_cpu_up_to_and_beyond_their_widest(shape):
+    rows = np.float64(np.random.default_rng(0).integers(-9, 10, shape))
+
+    def products(row):
+        return row[:, None] * row[None]
+
+    with jax.enable_x64(True):
+        sums = jax.jit(lambda rows: sum_rows(lambda _, row: products(row), 1, None, rows))(rows)
+    np.testing.assert_array_equal(sums, rows.mT @ rows)
+
+
+@pytest.mark.optimised
+def test_vector_sums_reorder_nothing_within_a_term():
+    a, b = np.random.default_rng(0).standard_normal((2, 50, 101))
+
+    def lost(_, a, b):
+        return (Double.of(2.0**60 * a) + b).low
+
+    with jax.enable_x64(True):
+        sums = jax.jit(lambda a, b: sum_rows(lost, 1, None, a, b))(1 + np.abs(a), b)
+    assert_close(sums, b.sum(1), 1e-14)
 
 
 @pytest.mark.parametrize("order", [9, 20])

@@ -40,12 +40,6 @@ def in_loop(state: T, data: Any) -> tuple[T, Any]:
     return lax.optimization_barrier((state, data))
 
 
-def stored(chunk: T) -> T:
-    """`chunk`, in memory of its own. A loop that reads through a dynamic slice is not vectorised."""
-    zeros = jax.tree.map(jnp.zeros_like, chunk)
-    return lax.cond(lax.optimization_barrier(True), lambda: chunk, lambda: zeros)
-
-
 def vectorized(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
     """`vmap` over `rank` leading axes that broadcast, without copying what is shared."""
     if rank == 0:

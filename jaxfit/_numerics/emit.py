@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._numerics.batches import BLOCK, batch_shape, in_chunks, stored, vectorized
+from jaxfit._numerics import reducers
+from jaxfit._numerics.batches import BLOCK, batch_shape, in_chunks, vectorized
 from jaxfit._numerics.program import Program, Scalar
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.unroll import TooLarge, Unrolled
@@ -22,7 +23,7 @@ Places = Sequence[tuple[int, int]]
 _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of more steps.
 _LONGEST_SUM = 1000  # Beyond so many steps for each row, a sum is better left to vector arithmetic.
 _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
-_DEEP = 8  # It may store the links of a longer chain of steps, so long sets then go in chunks.
+_FEW_ROWS = 2048  # For so few in all, a vector loop saves less time than it takes to start.
 _WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
 _BLOCK = BLOCK // 2  # Longer sums go block by block, so that rounding does not grow with their length.
 _SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
@@ -43,8 +44,7 @@ def emit(
         return _by_vmap(fn, operands, full, summed)
     program = unrolled.program
     is_long, sums_rows = len(program.steps) > _LONG, (rank - 1,) in summed
-    is_narrow = max(len(program.arguments), len(program.results)) < _MOST_OPERANDS
-    if len(program.steps) > _LONGEST_SUM if sums_rows else not is_narrow:
+    if len(program.steps) > _LONGEST_SUM if sums_rows else program.width >= _MOST_OPERANDS:
         return _by_vmap(fn, operands, full, summed)
 
     source = {x: (k, i) for k, xs in enumerate(unrolled.inputs) for i, x in enumerate(xs.flat)}
@@ -58,11 +58,11 @@ def emit(
     if over_rows:
         pays = len(program.steps) > 3 * _LONG
     else:
-        pays = is_long or (len(program.steps) > 12 and math.prod(full) > 1)
+        pays = is_long or (len(program.steps) > 12 and len(program.results) > 1 and math.prod(full) > 1)
     if set(summed) == {(rank - 1,)}:
-        results = _row_sums(program, operands, places, full, platform)
+        results = [x[..., None] for x in _row_sums(program, _entries(operands, places, rank), full, platform)]
     elif platform == "cpu" and pays and not any(summed):
-        results = _one_loop(program, _entries(operands, places, rank), full)
+        results = reducers.mapped(program, _entries(operands, places, rank), full)
     else:
         results = [jnp.broadcast_to(x, full) for x in program(_entries(operands, places, rank))]
     values = dict(zip(program.results, results))
@@ -112,98 +112,34 @@ def _joined(entries: Sequence[Array], lead: Shape, aval: Any, by_choice: bool) -
     return joined.reshape(lead + aval.shape)
 
 
-def _row_sums(
-    program: Program, operands: Sequence[Array], places: Places, full: Shape, platform: str
-) -> list[Array]:
-    """On a CPU, a sum is a scalar loop. So costly factors of its terms are stored by a vector loop first."""
-    rank = len(full)
-    varying = [x for x, (k, _) in zip(program.arguments, places) if operands[k].shape[rank - 1] > 1]
-    factors, cost = program.factors(varying)
-    # That loop stores its arguments too.
-    storing = 4 * len(factors) + 2 * len(program.part(factors).arguments)
-    if platform != "cpu" or cost < storing or math.prod(full) < _BLOCK:
-        factors = []
-    first, rest = program.part(factors), program.part(program.results, factors)
-
-    def terms(arguments: Sequence[Array]) -> list[Array]:
-        values = dict(zip(program.arguments, arguments))
-        if factors:
-            needed = [values[x] for x in first.arguments]
-            values.update(
-                zip(factors, _one_loop(first, needed, jnp.broadcast_shapes(*map(jnp.shape, needed))))
-            )
-        return rest([values[x] for x in rest.arguments])
-
-    def sums(operands: Sequence[Array], rows: Array) -> list[Array]:
-        operands = stored(operands) if factors and rows.shape != full else operands
-        return [
-            x[..., None] for x in _fused_sum(terms, _entries(operands, places, rank), rows.shape, platform)
-        ]
-
-    args = operands, jnp.zeros(full, bool)
-    if factors or (full[-1] > 2 * _BLOCK and program.depth() > _DEEP):
-        return in_chunks(sums, args, rank - 1, max(len(factors), 8) if factors else 4)
-    return sums(*args)
-
-
-def _fused_sum(terms: Function, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
-    """The sum of each of `terms(arguments)` over the last axis, all in one pass over memory."""
+def _row_sums(program: Program, arguments: Sequence[Array], full: Shape, platform: str) -> list[Array]:
+    """The sum of each of the program's results over the last axis, all in one pass over memory."""
     *batch, length = full
+    if not program.results:
+        return []
     if length <= 2 * _BLOCK:
-        return _reduce([jnp.broadcast_to(x, full) for x in terms(arguments)], platform)
+        is_worth_it = platform == "cpu" and program.steps and math.prod(full) > _FEW_ROWS
+        if is_worth_it and program.width <= reducers.WIDEST:
+            return reducers.summed(program, arguments, full)
+        return _plain_sums([jnp.broadcast_to(x, full) for x in program(arguments)], platform)
     count, rest = divmod(length, _BLOCK)
     blocks = [
         x[..., : length - rest].reshape(*x.shape[:-1], count, _BLOCK) if x.shape[-1] > 1 else x[..., None]
         for x in arguments
     ]
-    partial = _fused_sum(terms, blocks, (*batch, count, _BLOCK), platform)
-    sums = _fused_sum(list, partial, (*batch, count), platform)
+    partial = _row_sums(program, blocks, (*batch, count, _BLOCK), platform)
+    sums = _row_sums(Program(program.results, [], program.results), partial, (*batch, count), platform)
     tail = [x[..., length - rest :] if x.shape[-1] > 1 else x for x in arguments]
-    return list(map(lax.add, sums, _fused_sum(terms, tail, (*batch, rest), platform))) if rest else sums
+    return list(map(lax.add, sums, _row_sums(program, tail, (*batch, rest), platform))) if rest else sums
 
 
-def _reduce(terms: list[Array], platform: str) -> list[Array]:
+def _plain_sums(terms: list[Array], platform: str) -> list[Array]:
     if len(terms) > _MOST_OPERANDS:
-        return _reduce(terms[: len(terms) // 2], platform) + _reduce(terms[len(terms) // 2 :], platform)
-    if not terms:
-        return []
+        half = len(terms) // 2
+        return _plain_sums(terms[:half], platform) + _plain_sums(terms[half:], platform)
     if platform != "cpu" and 0 < terms[0].shape[-1] <= min(_SHORT_ON_GPU, 1024 // len(terms)):
         return [functools.reduce(lax.add, jnp.unstack(x, axis=-1)) for x in terms]
     wide = [x.astype(float) for x in terms]  # One reduction cannot mix precisions.
     zeros = [np.zeros((), x.dtype) for x in wide]
     sums = lax.reduce(wide, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
     return [total.astype(x.dtype) for total, x in zip(sums, terms)]
-
-
-def _one_loop(program: Program, arguments: Sequence[Array], full: Shape) -> list[Array]:
-    """Run the program as the body of a reduction, the only loop with many outputs that XLA builds on CPU.
-
-    Left alone, XLA gives each output and each square root a loop of its own, and is five times slower.
-    The reduction is over two copies of the arguments. A tag says whether a tuple is the initial value,
-    arguments or results, so the answer is the same in whichever order the compiler combines them.
-    """
-    initial, raw, done = np.arange(3, dtype=np.int8)
-    width = max(len(arguments), len(program.results))
-
-    def pack(values: Sequence[Array]) -> list[Array]:  # Every scalar that a fit uses is exact in float64.
-        return [lax.convert_element_type(x, float) for x in values]
-
-    def unpack(slots: Sequence[Array], like: Sequence[Scalar]) -> list[Array]:
-        return [lax.convert_element_type(x, scalar.dtype) for x, scalar in zip(slots, like)]
-
-    def combine(a: list[Array], b: list[Array]) -> list[Array]:
-        tag, *slots = map(functools.partial(lax.select, lax.eq(b[0], initial)), a, b)
-        is_raw, results = lax.eq(tag, raw), pack(program(unpack(slots, program.arguments)))
-        return [
-            *map(functools.partial(lax.select, is_raw), [done, *results], [tag, *slots]),
-            *slots[len(results) :],
-        ]
-
-    zeros: list[Any] = [np.float64(0)] * width
-    pairs = [
-        lax.broadcast_in_dim(x, (*full, 2), range(jnp.ndim(x)))
-        for x in [jnp.asarray(raw), *pack(arguments), *zeros[len(arguments) :]]
-    ]
-    # The barrier uses every output. StableHLO's search for unused ones takes time exponential in the body.
-    out = lax.optimization_barrier(lax.reduce(pairs, [initial, *zeros], combine, (len(full),)))
-    return unpack(out[1:], program.results)

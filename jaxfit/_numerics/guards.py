@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from jaxfit._numerics.derivatives import gate
-from jaxfit._numerics.program import FUNCTIONS
+from jaxfit._numerics.unroll import FUNCTIONS
 
 SINGULAR_AT_ZERO = {"cbrt", "log", "pow", "rsqrt", "sqrt"}
 _NONLINEAR = {*FUNCTIONS, *SINGULAR_AT_ZERO, "div", "integer_pow", "mul", "square"}

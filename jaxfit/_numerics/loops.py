@@ -19,7 +19,7 @@ from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.emit import Shape, emit
 from jaxfit._numerics.rules import Function, only, pruning, pull_back, push_forward
 
-NARROW = 13
+NARROW = 18
 """More columns have too many products for one fused loop, and go to a matrix product."""
 
 # Operands broadcast over their `rank` leading axes. Each output has its own leading shape in `leads`, and

@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal, primitives
 
-from jaxfit._numerics.program import FUNCTIONS, Program, Scalar
+from jaxfit._numerics.program import Program, Scalar
 
 _LARGEST_ARRAY = 400
 _MOST_STEPS = 3000  # About a second of compilation.
 
+FUNCTIONS = {"acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "digamma"}
+FUNCTIONS |= {"erfc", "exp", "exp2", "expm1", "lgamma", "log", "log1p", "logistic", "pow", "sin"}
+FUNCTIONS |= {"erf", "sinh", "tan", "tanh"}
 _FOLDED = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge")
 }
@@ -80,7 +83,7 @@ class Unrolled:
         self.outputs = self._call(traced, self.inputs)
         results = dict.fromkeys(x for out in self.outputs for x in out.flat if isinstance(x, Scalar))
         arguments = [x for array in self.inputs for x in array.flat]
-        self.program = Program(arguments, [*self._steps.values()], []).part([*results])
+        self.program = Program(arguments, [*self._steps.values()], [*results]).pruned()
         if len(self.program.steps) > _MOST_STEPS:
             raise TooLarge
 

@@ -66,8 +66,9 @@ class _Bits(NamedTuple):
         return self.bits.shape[:-1]
 
 
-def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+def _parts(args: tuple, out: Any) -> int:
+    data, result = (sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) for tree in (args, out))
+    return (data + _SCRATCH * result) // _AT_ONCE if result > max(_RIVALS * data, _AT_ONCE) else 1
 
 
 def _is_node(x: Any) -> bool:
@@ -164,12 +165,11 @@ class Kernel:
         def closed(fn: Function) -> Function:
             return lambda *args: jax.tree.map(close, opened(fn, options)(*args), is_leaf=is_result)
 
-        run = jax.jit(closed(self.run))
-
-        def in_parts(*args: Any) -> Any:
-            data, result = _bytes(args), _bytes(run.eval_shape(*args))
-            parts = (data + _SCRATCH * result) // _AT_ONCE if result > max(_RIVALS * data, _AT_ONCE) else 1
-            return in_parts_on_cpu(run, args, batch_rank(args), parts)
+        def in_parts(fn: Function) -> Function:
+            whole = jax.jit(fn)  # One trace serves to size the parts, and to run if there is only one.
+            return lambda *args: in_parts_on_cpu(
+                whole, args, batch_rank(args), _parts(args, whole.eval_shape(*args))
+            )
 
         def spread(fn: Function, *solution: bool) -> Function:
             return lambda *args: on_shards(
@@ -177,9 +177,10 @@ class Kernel:
             )
 
         if self.stages is None:
-            return sealed(spread(run), args)
+            return sealed(spread(closed(self.run)), args)
         solve, finish = self.stages
-        return sealed(spread(in_parts), args, (spread(opened(solve, options)), spread(closed(finish), False)))
+        stages = spread(in_parts(opened(solve, options))), spread(closed(finish), False)
+        return sealed(spread(in_parts(closed(self.run))), args, stages)
 
     def _aligned(self, args: tuple) -> tuple[tuple, int]:
         """Give all arguments equally many batch axes."""

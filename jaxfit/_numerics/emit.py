@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit._numerics import reducers
-from jaxfit._numerics.batches import BLOCK, batch_shape, in_chunks, vectorized
+from jaxfit._numerics.batches import BLOCK, batch_shape, in_chunks, in_parts_on_cpu, vectorized
 from jaxfit._numerics.program import Program, Scalar
 from jaxfit._numerics.rules import Function
 from jaxfit._numerics.unroll import TooLarge, Unrolled
@@ -24,7 +24,8 @@ _LONG = 300  # XLA's own fusion is slow to compile and to run on a program of mo
 _LONGEST_SUM = 1000  # Beyond so many steps for each row, a sum is better left to vector arithmetic.
 _MOST_OPERANDS = 120  # On a CPU, it stops fusing a reduction that has many more.
 _FEW_ROWS = 2048  # For so few in all, a vector loop saves less time than it takes to start.
-_WIDEST_ROW = 16  # A wider result for each row is better left to vector arithmetic.
+_WIDEST_ROW = 12  # A wider result for each row is better left to vector arithmetic.
+_IN_CACHE = 2**19  # A CPU does that on so many numbers at once, if there are far more.
 _BLOCK = BLOCK // 2  # Longer sums go block by block, so that rounding does not grow with their length.
 _SHORT_ON_GPU = 32  # Up to this length, one thread should sum a whole set.
 
@@ -87,7 +88,10 @@ def _by_vmap(fn: Function, operands: Sequence[Array], full: Shape, summed: Seque
         ]
 
     if set(summed) != {(rank - 1,)}:
-        return whole(*operands)
+        kept = min((axes[0] for axes in summed if axes), default=rank)
+        numbers = sum(x.size for x in jax.tree.leaves((operands, jax.eval_shape(whole, *operands))))
+        parts = numbers // _IN_CACHE
+        return in_parts_on_cpu(whole, tuple(operands), kept, parts if parts > 4 else 1)
     # Sums over rows are small, so taking the rows in chunks bounds the scratch.
     numbers = max(16, sum(math.prod(x.shape[rank:]) for x in operands if x.shape[rank - 1] > 1))
     return in_chunks(whole, tuple(operands), rank - 1, numbers)

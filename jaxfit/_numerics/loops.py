@@ -48,6 +48,13 @@ def sum_rows(fn: Function, rank: int, shared: Any, *rows: Any) -> Any:
 def sum_outer(fn: Function, rank: int, shared: Any, *rows: Any) -> Array:
     """`sum_rows` of the outer product of the two vectors that `fn` gives."""
     u, v = jax.eval_shape(fn, cores(shared, rank), *cores(rows, rank + 1))
+    if v.size <= 2 < u.size:  # Kept apart, these few columns leave the derivatives no short axis to sum over.
+
+        def columns(*xs: Any) -> list[Array]:
+            u, v = fn(*xs)
+            return [u * x for x in v]
+
+        return jnp.stack(sum_rows(columns, rank, shared, *rows), -1)
     if min(u.size, v.size) <= NARROW:
         return sum_rows(lambda *xs: jnp.outer(*fn(*xs)), rank, shared, *rows)
     u, v = per_row(fn, rank, shared, *rows)
@@ -90,7 +97,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Any, rank: int, **
         leads = tuple(operands[i].aval.shape[:rank] for i in places)
         return _loop_p.bind(*xs, fn=jax.jit(derived), rank=rank, leads=leads)
 
-    return pull_back(fn, operands, cotangents, bind, rank)
+    # An operand that no cotangent reaches gets none, so the loops over rows behind it are never run.
+    avals = cores([x.aval if ad.is_undefined_primal(x) else x for x in operands], rank)
+    used = [type(c) is not ad.Zero for c in cotangents]
+    _, reached = partial_eval.dce_jaxpr(jax.make_jaxpr(fn)(*avals).jaxpr, used)
+    return [c if flag else None for c, flag in zip(pull_back(fn, operands, cotangents, bind, rank), reached)]
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Any, rank: int, leads: Sequence[Shape]) -> Any:

@@ -1,6 +1,7 @@
 """A batch of nonlinear problems, and the sums that linearise them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +14,7 @@ from jaxfit._numerics.batches import vectorized
 from jaxfit._numerics.derivatives import divide, gate, is_finite, known
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
-from jaxfit._numerics.loops import NARROW, per_row, sum_rows
+from jaxfit._numerics.loops import fuses, per_row, sum_rows
 from jaxfit._numerics.rules import Function
 
 Noise = Callable[[Array, Array], tuple[Array, Array, Any]]
@@ -129,7 +130,7 @@ class Objective:
         if not self.by_row:
             fixed = None, None, basis
             rows = vectorized(at_once, self.rank)(params, self.shared, rows, self.weights, self.status)
-        if params.shape[-1] <= NARROW:
+        if self._weighted(functools.partial(fuses, params.shape[-1]), terms, of_one_row, fixed, rows):
             return self._weighted(sum_rows, terms, of_one_row, fixed, rows)
         stored = self._weighted(per_row, terms, lambda *xs: xs, fixed, rows)
         return across_devices(lax.psum, vectorized(products, self.rank)(*stored))

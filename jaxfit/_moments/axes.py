@@ -17,7 +17,7 @@ from jaxfit._moments.gram import Sums, weighted_sums
 from jaxfit._moments.moments import source
 from jaxfit._moments.summary import Summary
 from jaxfit._moments.table import Table
-from jaxfit._moments.triangle import from_scratch
+from jaxfit._moments.triangle import from_covariance
 from jaxfit._numerics.batches import expand
 from jaxfit._numerics.derivatives import divide, known, sqrt
 from jaxfit._numerics.double import EPS, power_of_two
@@ -128,7 +128,7 @@ def _all_but_last_step(found: Summed, table: Source) -> Partial:
         _, variances, frame = svd(matrix, symmetric=True)
     else:
         offsets = rows.map(Axes.offset, rough).weighed_against(rough.weight)
-        triangle = from_scratch(offsets, jnp.full_like(rough.mean, 2), centred=True)
+        triangle = from_covariance(offsets, matrix)
         _, deviations, frame = svd(jnp.where(expand(has_values(rough.status), triangle), triangle, 0))
         variances = jnp.where(expand(diagonal(matrix).sum(-1) > 0, deviations), deviations**2, 0)
     return Partial(judged, rough._replace(frame=frame, variances=variances), eps)

@@ -12,7 +12,7 @@ from jaxfit._numerics.batches import BLOCK, in_chunks, vectorized
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
-from jaxfit._numerics.loops import NARROW
+from jaxfit._numerics.loops import fuses, sum_rows
 
 
 class Sums(NamedTuple):
@@ -33,10 +33,15 @@ class Sums(NamedTuple):
 def weighted_sums(table: Table, origin: Array | None = None) -> Sums:
     """The sums of the rows of each set of a batch, less `origin`. Not differentiable."""
     origin = jnp.zeros((1,) * table.rank + (table.width,)) if origin is None else origin
-    if table.width > NARROW:
-        return across_devices(lax.psum, _by_matrix_product(table, origin))
-    table = table.map(lambda origin, row: row - origin, origin)
-    return table.sum(lambda _, x, w: Sums(w, _counted(w, table), w * x, symmetric(jnp.outer(w * x, x))))
+
+    def terms(shared: tuple, data: Any, w: Array | None) -> Sums:
+        x, w = weighed(table.row(shared[0], data) - shared[1], w)
+        return Sums(w, _counted(w, table), w * x, symmetric(jnp.outer(w * x, x)))
+
+    loop = terms, table.rank, (table.shared, origin), table.data, table.weights
+    if fuses(table.width, *loop):
+        return sum_rows(*loop)
+    return across_devices(lax.psum, _by_matrix_product(table, origin))
 
 
 def _counted(w: Array, table: Table) -> Array:

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jaxfit._moments.gram import Sums, weighted_sums
 from jaxfit._moments.table import Table
-from jaxfit._numerics.batches import in_loop
-from jaxfit._numerics.eigen import symmetric
+from jaxfit._numerics.batches import in_loop, select
+from jaxfit._numerics.eigen import diagonal, symmetric
 from jaxfit._numerics.loops import per_fit
 from jaxfit._numerics.triangular import cholesky, over_triangle
 
@@ -37,9 +37,21 @@ def orthogonalised(table: Table, triangle: Array, centred: bool, penalty: Array 
 
 def from_scratch(table: Table, norms: Array, centred: bool, penalty: Array | None = None) -> Array:
     """The triangle at any condition number or rank, from a bound on the norm of each column."""
+    return _converged(table, norms[..., None] * np.eye(norms.shape[-1]), centred, penalty)
 
-    def step(_: Array, triangle: Array) -> Array:
-        triangle, rows = in_loop(triangle, table)
-        return orthogonalised(rows, triangle, centred, penalty)
 
-    return lax.fori_loop(0, 3, step, norms[..., None] * np.eye(norms.shape[-1]))
+def from_covariance(table: Table, covariance: Array) -> Array:
+    """The triangle about the mean, for rows of norm up to about one. Most need just one more pass."""
+    shift = 2.0**-40 * table.width * np.eye(table.width)
+    return _converged(table, per_fit(lambda x: cholesky(x + shift), table.rank, covariance), True, None)
+
+
+def _converged(table: Table, triangle: Array, centred: bool, penalty: Array | None) -> Array:
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        (old, left), rows = in_loop(state, table)
+        new = orthogonalised(rows, old, centred, penalty)
+        # No singular value of Q exceeds one, so their product is a bound on the least.
+        is_done = (diagonal(new) / diagonal(old)).prod(-1) > 0.5
+        return select(left > 0, (new, jnp.where(is_done, 0, left - 1)), (old, left))
+
+    return lax.while_loop(lambda s: s[1].any(), step, (triangle, jnp.full(triangle.shape[:-2], 3)))[0]

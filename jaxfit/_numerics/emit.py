@@ -39,15 +39,11 @@ def emit(
     full = jnp.broadcast_shapes(batch_shape(operands, len(leads[0])), *leads)
     rank = len(full)
     summed = [tuple(i for i, n in enumerate(full) if lead[i] != n) for lead in leads]
-    try:
-        unrolled = Unrolled(traced)
-    except TooLarge:
-        return _by_vmap(fn, operands, full, summed)
-    program = unrolled.program
-    is_long, sums_rows = len(program.steps) > _LONG, (rank - 1,) in summed
-    if len(program.steps) > _LONGEST_SUM if sums_rows else program.width >= _MOST_OPERANDS:
+    sums_rows = (rank - 1,) in summed
+    if (unrolled := as_scalars(traced, sums_rows)) is None:
         return _by_vmap(fn, operands, full, summed)
 
+    program = unrolled.program
     source = {x: (k, i) for k, xs in enumerate(unrolled.inputs) for i, x in enumerate(xs.flat)}
     places = [source[x] for x in program.arguments]
     shapes = (operands[k].shape[:rank] for k, _ in places)
@@ -59,7 +55,7 @@ def emit(
     if over_rows:
         pays = len(program.steps) > 3 * _LONG
     else:
-        pays = is_long or (len(program.steps) > 12 and len(program.results) > 1 and math.prod(full) > 1)
+        pays = len(program.steps) > (12 if len(program.results) > 1 and math.prod(full) > 1 else _LONG)
     if set(summed) == {(rank - 1,)}:
         results = [x[..., None] for x in _row_sums(program, _entries(operands, places, rank), full, platform)]
     elif platform == "cpu" and pays and not any(summed):
@@ -75,6 +71,17 @@ def emit(
         return _joined(entries, lead, aval, by_choice=over_rows and not axes and not pays)
 
     return list(map(assemble, unrolled.outputs, summed, leads, traced.out_avals))
+
+
+def as_scalars(traced: Any, sums_rows: bool) -> Unrolled | None:
+    """The function unrolled, unless it is better left to vector arithmetic."""
+    try:
+        unrolled = Unrolled(traced)
+    except TooLarge:
+        return None
+    program = unrolled.program
+    is_small = len(program.steps) <= _LONGEST_SUM if sums_rows else program.width < _MOST_OPERANDS
+    return unrolled if is_small else None
 
 
 def _by_vmap(fn: Function, operands: Sequence[Array], full: Shape, summed: Sequence[Shape]) -> list[Array]:

@@ -16,11 +16,11 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxfit._numerics.batches import batch_shape
 from jaxfit._numerics.devices import across_devices
-from jaxfit._numerics.emit import Shape, emit
+from jaxfit._numerics.emit import Shape, as_scalars, emit
 from jaxfit._numerics.rules import Function, only, pruning, pull_back, push_forward
 
-NARROW = 18
-"""More columns have too many products for one fused loop, and go to a matrix product."""
+_FEW, _MANY = 7, 18
+"""The products of so few columns always suit one fused loop, and those of more than so many never do."""
 
 # Operands broadcast over their `rank` leading axes. Each output has its own leading shape in `leads`, and
 # is summed over the axes where that is one. So the transpose of a loop is another loop.
@@ -45,18 +45,29 @@ def sum_rows(fn: Function, rank: int, shared: Any, *rows: Any) -> Any:
     return across_devices(lax.psum, jax.tree.map(lambda x: x.squeeze(rank), sums))
 
 
+def fuses(columns: int, fn: Function, rank: int, shared: Any, *rows: Any) -> bool:
+    """Whether `sum_rows` suits an `fn` that multiplies so many columns in pairs. If not, store them."""
+    if columns <= _FEW or columns > _MANY:
+        return columns <= _FEW
+    return as_scalars(jax.make_jaxpr(fn)(cores(shared, rank), *cores(rows, rank + 1)), True) is not None
+
+
 def sum_outer(fn: Function, rank: int, shared: Any, *rows: Any) -> Array:
     """`sum_rows` of the outer product of the two vectors that `fn` gives."""
     u, v = jax.eval_shape(fn, cores(shared, rank), *cores(rows, rank + 1))
-    if v.size <= 2 < u.size:  # Kept apart, these few columns leave the derivatives no short axis to sum over.
 
-        def columns(*xs: Any) -> list[Array]:
-            u, v = fn(*xs)
-            return [u * x for x in v]
+    def columns(*xs: Any) -> list[Array]:  # Kept apart, they leave the derivatives no short axis to sum over.
+        u, v = fn(*xs)
+        return [u * x for x in v]
 
+    def product(*xs: Any) -> Array:  # The transposes of a matrix product are matrix products.
+        u, v = fn(*xs)
+        return u[:, None] @ v[None]
+
+    if v.size <= 2:
         return jnp.stack(sum_rows(columns, rank, shared, *rows), -1)
-    if min(u.size, v.size) <= NARROW:
-        return sum_rows(lambda *xs: jnp.outer(*fn(*xs)), rank, shared, *rows)
+    if min(u.size, v.size) <= _MANY:
+        return sum_rows(product, rank, shared, *rows)
     u, v = per_row(fn, rank, shared, *rows)
     return across_devices(lax.psum, u.mT @ v)
 

@@ -1,11 +1,11 @@
 """Straight-line arithmetic on scalars, each of which can stand for a whole batch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 
 class Scalar:
@@ -36,6 +36,21 @@ class Program(NamedTuple):
     @property
     def width(self) -> int:
         return max(len(self.arguments), len(self.results))
+
+    def with_reciprocals(self, fixed: Collection[Scalar]) -> "Program":
+        """With products for the quotients by what depends only on these arguments, so a loop divides once."""
+        fixed, new = set(fixed), {x: x for x in self.arguments}
+        steps = []
+        for step in self.steps:
+            args = tuple(new[x] if isinstance(x, Scalar) else x for x in step.args)
+            new[step] = Scalar(step.dtype, step.primitive, args, step.params)
+            if fixed.issuperset(step.sources):
+                fixed.add(step)
+            elif step.primitive is lax.div_p and step.dtype == float and step.args[1] in fixed:
+                steps.append(Scalar(step.dtype, lax.div_p, (np.float64(1), args[1])))
+                new[step] = Scalar(step.dtype, lax.mul_p, (args[0], steps[-1]), (("out_dtype", None),))
+            steps.append(new[step])
+        return Program(self.arguments, steps, [new[x] for x in self.results])
 
     def pruned(self) -> "Program":
         """Only the arguments and steps that the results need."""

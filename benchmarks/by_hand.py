@@ -126,3 +126,58 @@ def align(source, target, w=None):
     u, _, v = jnp.linalg.svd((b.T if w is None else b.T * w) @ a, full_matrices=False)
     rotation = u.at[:, -1].multiply(jnp.linalg.det(u @ v)) @ v
     return rotation, mean(((b - a @ rotation.T) ** 2).sum(-1), w)
+
+
+def huber(a, b, w=None, steps=10):
+    """Reweighted QR, with the median error for its scale."""
+    root = jnp.ones_like(b) if w is None else jnp.sqrt(w)
+
+    def solve(factors):
+        q, r = jnp.linalg.qr(a * factors[:, None])
+        return jax.scipy.linalg.solve_triangular(r, (b * factors) @ q)
+
+    def step(coef, _):
+        errors = root * jnp.abs(b - a @ coef)
+        limit = 1.345 / 0.67449 * jnp.nanmedian(jnp.where(root > 0, errors, jnp.nan))
+        return solve(root * jnp.sqrt(limit / jnp.maximum(errors, limit))), None
+
+    return None, jax.lax.scan(step, solve(root), length=steps)[0]
+
+
+def ransac(points, w=None, trials=16, threshold=0.1):
+    """The best of some lines through two points, and two refits. Returns the inliers and their `mse`."""
+    w = jnp.ones(len(points), points.dtype) if w is None else w
+    p, q = points[jax.random.choice(jax.random.key(0), len(w), (2, trials), p=1.0 * (w > 0))]
+    normals = (q - p)[:, ::-1] * jnp.array([1, -1]) / jnp.linalg.norm(q - p, axis=-1, keepdims=True)
+    errors = normals @ points.T - (normals * p).sum(-1, keepdims=True)
+    errors = jax.lax.stop_gradient(errors[jnp.nanargmin(jnp.minimum(errors**2, threshold**2) @ w)])
+    for _ in range(2):
+        used = w * (jnp.abs(errors) <= threshold)
+        variances, axes = jnp.linalg.eigh(covariance(points, used))
+        errors = (points - mean(points, used)) @ axes[:, 0]
+    return used > 0, variances[0]
+
+
+def moments(points, w=None):
+    return mean(points, w), covariance(points, w)
+
+
+def _from_totals(total, points, w):
+    """Means and covariances from raw sums, which lose all their digits to an offset."""
+    w = jnp.ones(len(points), points.dtype) if w is None else w
+    weight = total(w)[:, None]
+    means = total(w[:, None] * points) / weight
+    squares = total(w[:, None, None] * points[:, None] * points[..., None]) / weight[..., None]
+    return means, squares - means[:, None] * means[..., None]
+
+
+def rolling(points, w=None, window=16):
+    def total(x):
+        sums = jnp.cumsum(x, 0)
+        return sums.at[window:].add(-sums[:-window])
+
+    return _from_totals(total, points, w)
+
+
+def grouped(points, w, groups, count):
+    return _from_totals(lambda x: jax.ops.segment_sum(x, groups, count), points, w)

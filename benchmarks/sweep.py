@@ -2,167 +2,28 @@
 
 import argparse
 import re
-from collections.abc import Callable
+import sys
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxfit
-from benchmarks import by_hand, geometry, nonlinear, regression
-from benchmarks.harness import CHECKED, COLUMNS, Case, Entry, Race, measure, random
-
-
-class Kind(NamedTuple):
-    sample: Callable
-    """The data for `(count, rows, columns)`."""
-    fit: Callable
-    """Takes the data, then weights."""
-    answer: Callable
-    peers: dict
-    """Functions of one set and its weights, whose second output is the answer. The first is the reference."""
-    columns: tuple = (2, 2)
-    cost: int = 1
-    """How many times smaller its data is made, for slow peers."""
-    converged: dict | None = None
-    """The options that make the reference exact."""
-
-
-def cloud(*shape):
-    return geometry.points_and_weights(shape, weighted=False)
-
-
-def by_eigh(points, w):
-    out = geometry.by_eigh(points, w)
-    return out, out[0][0]
-
-
-def by_formula(points, w):
-    out = geometry.formula(points, w)
-    return out, out[0]
-
-
-def linear(design=lambda a: a):
-    def peer(solver, x, b, w):
-        a, root = design(x), 1 if w is None else jnp.sqrt(w)
-        return None, solver((a.T * root).T, b * root)
-
-    return {name: partial(peer, solver) for name, solver in regression.solvers("auto").items()}
-
-
-def series(count, rows, _):
-    x = np.float32(np.random.default_rng(0).uniform(0, 3, (count, rows)))
-    return x, decay([3, 1, 1], x) + 0.05 * random(count, rows)
-
-
-def decay(p, x):
-    return p[0] * jnp.exp(-p[1] * x) + p[2]
-
-
-START, BASIS = np.float32([2.5, 1.2, 0.8]), (jnp.ones_like, jnp.sqrt, jnp.square)
-
-
-def by_marquardt(x, y, w, steps=5):
-    return by_hand.marquardt(lambda p: decay(p, x) - y, jnp.asarray(START, x.dtype), w, steps)
-
-
-def shape(name, order, cost, peer=None):
-    fit, peer = getattr(jaxfit, f"fit_{name}"), peer or getattr(by_hand, name)
-    return Kind(
-        lambda *size: (nonlinear.on_shape(name, *size),),
-        fit,
-        mse,
-        {"JAX by hand": peer},
-        order,
-        cost,
-        {"steps": 40},
-    )
-
-
-def mse(fit):
-    return fit.mse
-
-
-def coef(fit):
-    return fit.coef
-
-
-def least_variance(fit):
-    return fit.variances[..., -1]
-
-
-DESCEND = partial(jaxfit.descend_line, steps=30)
-EIGH = {"JAX eigh": by_eigh}
-KINDS = {
-    "line": Kind(cloud, jaxfit.fit_line, mse, EIGH | {"jnp formula": by_formula}),
-    "descent": Kind(
-        cloud,
-        DESCEND,
-        mse,
-        EIGH | {"optax on the points": by_hand.descent},
-        cost=4,
-    ),
-    "plane": Kind(cloud, jaxfit.fit_plane, mse, EIGH, (3, 6)),
-    "subspace": Kind(cloud, partial(jaxfit.fit_subspace, dim=1), least_variance, EIGH, (3, 200)),
-    "lstsq": Kind(lambda *size: regression.system(size), jaxfit.lstsq, coef, linear(), (1, 200)),
-    "polynomial": Kind(
-        series,
-        partial(jaxfit.fit_polynomial, degree=3),
-        coef,
-        linear(lambda x: jnp.vander(x, 4, True)),
-        cost=2,
-    ),
-    "basis": Kind(
-        series,
-        partial(jaxfit.fit_basis, basis=BASIS),
-        coef,
-        linear(lambda x: jnp.stack([f(x) for f in BASIS], -1)),
-        cost=2,
-    ),
-    "curve": Kind(
-        series,
-        partial(jaxfit.fit_curve, decay, start=START),
-        mse,
-        {"JAX by hand": by_marquardt},
-        cost=4,
-        converged={"steps": 40},
-    ),
-    "circle": shape("circle", (2, 2), 4, by_hand.sphere),
-    "sphere": shape("sphere", (3, 6), 4),
-    "ellipse": shape("ellipse", (2, 2), 16),
-    "cylinder": shape("cylinder", (3, 3), 32)._replace(converged={"steps": 40, "more": 9}),
-    "york": Kind(
-        lambda *size: nonlinear.with_errors(*size[:2]),
-        lambda p, s, w: jaxfit.fit_york(p, w, sigma=s),
-        lambda fit: fit.slope,
-        {"JAX by hand": lambda *xs, **k: by_hand.york(*xs, **k)[::-1]},
-        cost=4,
-        converged={"steps": 40},
-    ),
-    "align": Kind(
-        lambda *size: (x := random(*size), nonlinear.noisy(x)),
-        jaxfit.align,
-        mse,
-        {"JAX by hand": by_hand.align},
-        (2, 8),
-        2,
-    ),
-}
+from benchmarks import nonlinear
+from benchmarks.harness import CHECKED, COLUMNS, Case, Entry, Race, measure
+from benchmarks.kinds import DESCEND, KINDS
 
 
 def race(kind, size, dtype, weighting, call):
     count, rows, _ = size
     host, weights = [np.array(x, dtype) for x in kind.sample(*size)], None
     if weighting != "unweighted":
-        weights = (
-            np.random.default_rng(1).uniform(0.5, 2, (count, rows)).astype(np.result_type(dtype, np.float32))
-        )
-    if (
-        weighting == "padded"
-    ):  # Sets of many lengths, and after those that are checked, one in 100 with one row.
-        weights *= np.arange(rows) < np.random.default_rng(2).integers(rows - rows // 4, rows + 1, (count, 1))
+        weights = np.random.default_rng(1).uniform(0.5, 2, (count, rows))
+        weights = weights.astype(np.result_type(dtype, np.float32))
+    if weighting == "padded":
+        # Sets of many lengths, and after those that are checked, one in 100 with one row.
+        shortest = rows - min(rows // 4, 8 if kind.rows else rows)  # No window or group is left empty.
+        weights *= np.arange(rows) < np.random.default_rng(2).integers(shortest, rows + 1, (count, 1))
         weights[CHECKED::100, 1:] = 0
     host = [*host, weights]
     data = jax.device_put(host)
@@ -214,7 +75,7 @@ def draw(rng, name, numbers):
 
     kind = KINDS[name]
     columns, numbers = between(*kind.columns), numbers // kind.cost
-    fewest = 4 * columns + 4 if kind.converged or "JAX QR" in kind.peers else columns + 1
+    fewest = max(kind.rows, 4 * columns + 4 if kind.converged or "JAX QR" in kind.peers else columns + 1)
     rows = between(fewest, max(fewest, min(10**6, numbers // columns) if rng.random() < 0.4 else 300))
     most = min(10**6, max(1, numbers // (rows * columns)))
     size = between(1 if rng.random() < 0.25 else max(1, most // 4), most) | 1, rows, columns
@@ -240,6 +101,7 @@ if __name__ == "__main__":
             with jax.enable_x64(dtype == np.float64):
                 table.append(dict(zip(COLUMNS, measure(case, 0.15))))
             jax.clear_caches()
+            print(case.name, table[-1]["ratio"], file=sys.stderr)
     shown = "case", "jaxfit", "fastest peer", "ratio", "ns a byte", "compile, s"
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, seed {options.seed}\n")
     print("|", " | ".join(shown), "|\n|" + " --- |" * len(shown))

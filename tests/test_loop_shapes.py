@@ -1,6 +1,7 @@
 """Every shape of loop gives the same answers, those that only a GPU would run too."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -23,8 +24,8 @@ def test_sums_in_the_shape_for_a_gpu(length):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("shape", [(701, 5, 2), (3, 3001, 3), (41, 77, 19), (41, 77, 22)])
-def test_vector_sums_on_a_cpu_up_to_and_beyond_their_widest(shape):
+@pytest.mark.parametrize("shape", [(701, 5, 2), (3, 3001, 3), (41, 77, 20)])
+def test_vector_sums_on_a_cpu(shape):
     rows = np.float64(np.random.default_rng(0).integers(-9, 10, shape))
 
     def products(row):
@@ -33,6 +34,15 @@ def test_vector_sums_on_a_cpu_up_to_and_beyond_their_widest(shape):
     with jax.enable_x64(True):
         sums = jax.jit(lambda rows: sum_rows(lambda _, row: products(row), 1, None, rows))(rows)
     np.testing.assert_array_equal(sums, rows.mT @ rows)
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize(("fn", "width"), [(jnp.square, 186), (jax.lax.erfc, 16)])
+def test_sums_too_long_for_one_reducer_do_not_abort_the_compiler(fn, width):
+    rows = np.random.default_rng(0).standard_normal((5, 500, width), np.float32)
+    with jax.enable_x64(True):
+        sums = jax.jit(lambda rows: sum_rows(lambda _, row: fn(row.astype(float)), 1, None, rows))(rows)
+        assert_close(sums, fn(np.float64(rows)).sum(1), 1e-13)
 
 
 @pytest.mark.optimised

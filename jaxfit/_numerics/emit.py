@@ -129,10 +129,10 @@ def _row_sums(program: Program, arguments: Sequence[Array], full: Shape, platfor
     if not program.results:
         return []
     if length <= 2 * _BLOCK:
-        is_worth_it = platform == "cpu" and program.steps and math.prod(full) > _FEW_ROWS
-        if is_worth_it and program.width <= reducers.WIDEST:
+        if platform == "cpu" and program.steps and math.prod(full) > _FEW_ROWS:
             fixed = [x for x, value in zip(program.arguments, arguments) if value.shape[-1] == 1]
-            return reducers.summed(program.with_reciprocals(fixed), arguments, full)
+            if reducers.can_sum(quick := program.with_reciprocals(fixed)):
+                return reducers.summed(quick, arguments, full)
         return _plain_sums([jnp.broadcast_to(x, full) for x in program(arguments)], platform)
     count, rest = divmod(length, _BLOCK)
     blocks = [

@@ -14,10 +14,10 @@ from jax import Array, lax
 
 from jaxfit._numerics.program import Program, Scalar
 
-WIDEST = 200
-"""The most arguments or results of a program. At about 250, the compiler of JAX 0.10 aborts the process."""
-
 _SHARED = 4096  # XLA gives a shorter loop to one thread.
+_MOST_INSTRUCTIONS = 1900  # At 2000 it cuts a reducer in two, and aborts the process if the cut is in a sum.
+_COMPOSITE = {"acos", "acosh", "asin", "asinh", "atanh", "cosh", "digamma", "erf", "erfc", "exp2", "lgamma"}
+_COMPOSITE |= {"logistic", "sinh"}
 
 
 def mapped(program: Program, arguments: Sequence[Array], full: tuple[int, ...]) -> list[Array]:
@@ -48,6 +48,19 @@ def _folded(count: int) -> tuple[int, ...]:
         return (count,)
     rows = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
     return rows, count // rows
+
+
+def can_sum(program: Program) -> bool:
+    """Whether the reducer of `summed` is short enough for XLA, by a bound on its instructions."""
+
+    def size(step: Scalar) -> int:
+        if step.primitive.name in _COMPOSITE:
+            return 150
+        constants, power = len(step.args) - len(step.sources), dict(step.params).get("y", 0)
+        return (1 if step.dtype in (float, bool) else 4) + constants + 2 * power.bit_length()
+
+    packing = 2 * program.width + 3 * len(program.arguments) + 5 * len(program.results)
+    return packing + sum(map(size, program.steps)) < _MOST_INSTRUCTIONS
 
 
 def summed(program: Program, arguments: Sequence[Array], full: tuple[int, ...]) -> list[Array]:

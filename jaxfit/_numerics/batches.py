@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -79,14 +80,20 @@ def in_parts(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
 
     # What the batch shares comes out with length one, and each part overwrites it.
     out = jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), jax.eval_shape(fn, *args))
-    return lax.fori_loop(jnp.int64(0), -(-length // size), step, out)
+    return lax.fori_loop(np.int64(0), -(-length // size), step, out)
 
 
 def in_parts_on_cpu(fn: Callable[..., T], args: tuple, rank: int, parts: int) -> T:
     """`in_parts` on a CPU, where fresh scratch memory is slow to touch, and `fn(*args)` elsewhere."""
     if parts <= 1:
         return fn(*args)
-    return lax.platform_dependent(*args, cpu=lambda *xs: in_parts(fn, xs, rank, parts), default=fn)
+
+    @jax.custom_jvp  # Derivatives would keep what each part stores, and so gain nothing.
+    def parted(*args: Any) -> T:
+        return lax.platform_dependent(*args, cpu=lambda *xs: in_parts(fn, xs, rank, parts), default=fn)
+
+    parted.defjvp(functools.partial(jax.jvp, fn))
+    return parted(*args)
 
 
 def in_chunks(fn: Callable[..., T], args: tuple, rank: int, width: int, least: int = 1) -> T:

@@ -108,11 +108,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Any, rank: int, **
         leads = tuple(operands[i].aval.shape[:rank] for i in places)
         return _loop_p.bind(*xs, fn=jax.jit(derived), rank=rank, leads=leads)
 
-    # An operand that no cotangent reaches gets none, so the loops over rows behind it are never run.
-    avals = cores([x.aval if ad.is_undefined_primal(x) else x for x in operands], rank)
-    used = [type(c) is not ad.Zero for c in cotangents]
-    _, reached = partial_eval.dce_jaxpr(jax.make_jaxpr(fn)(*avals).jaxpr, used)
-    return [c if flag else None for c, flag in zip(pull_back(fn, operands, cotangents, bind, rank), reached)]
+    return pull_back(fn, operands, cotangents, bind, rank)
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Any, rank: int, leads: Sequence[Shape]) -> Any:
@@ -124,8 +120,18 @@ def _batch(operands: Sequence[Array], axes: Sequence[Any], fn: Any, rank: int, l
 
 
 @pruning
-def _prune(used: list[bool], fn: Any, leads: Sequence[Shape], **_: Any) -> dict[str, Any]:
-    return {"fn": only(fn, used), "leads": tuple(itertools.compress(leads, used))}
+def _prune(used: list[bool], avals: list[Any], fn: Any, rank: int, leads: Sequence[Shape]) -> Any:
+    # With the operands that no output needs go the loops behind them, such as those of unused derivatives.
+    fn, leads, shapes = only(fn, used), tuple(itertools.compress(leads, used)), cores(avals, rank)
+    _, kept = partial_eval.dce_jaxpr(jax.make_jaxpr(fn)(*shapes).jaxpr, True)
+    if all(kept) or batch_shape([*itertools.compress(avals, kept)], rank) != batch_shape(avals, rank):
+        return [True] * len(avals), {"fn": fn, "leads": leads}
+
+    def narrow(*xs: Array) -> Any:
+        given = iter(xs)
+        return fn(*(next(given) if flag else jnp.zeros_like(x) for x, flag in zip(shapes, kept)))
+
+    return kept, {"fn": jax.jit(narrow), "leads": leads}
 
 
 def _lowering(platform: str) -> Callable[..., Any]:

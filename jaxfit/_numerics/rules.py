@@ -24,15 +24,19 @@ def only(fn: Function, used: Sequence[bool]) -> Function:
     return fn if all(used) else jax.jit(lambda *xs: [*itertools.compress(jax.tree.leaves(fn(*xs)), used)])
 
 
-def pruning(narrowed: Callable[..., dict[str, Any]]) -> Function:
-    """The rule that drops unused outputs. `narrowed(used, **params)` gives the parameters that change."""
+def pruning(narrowed: Callable[..., tuple[list[bool], dict[str, Any]]]) -> Function:
+    """The rule that drops unused outputs.
+
+    `narrowed(used, avals, **params)` gives the operands that are kept, and the parameters that change.
+    """
 
     def rule(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         eqn = rest[-1]  # What comes before it depends on the version of JAX.
         if not any(used):
             return [False] * len(eqn.invars), None
-        outputs, params = [*itertools.compress(eqn.outvars, used)], narrowed(used, **eqn.params)
-        return [True] * len(eqn.invars), eqn.replace(outvars=outputs, params=eqn.params | params)
+        kept, params = narrowed(used, [x.aval for x in eqn.invars], **eqn.params)
+        inputs, outputs = [*itertools.compress(eqn.invars, kept)], [*itertools.compress(eqn.outvars, used)]
+        return kept, eqn.replace(invars=inputs, outvars=outputs, params=eqn.params | params)
 
     return rule
 

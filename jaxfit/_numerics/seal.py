@@ -154,10 +154,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Function, **_: Any
 
 @pruning
 def _prune(used: list[bool], avals: list[Any], fn: Function, stages: Any, **_: Any) -> Any:
-    return [True] * len(avals), {
-        "fn": only(fn, used),
-        "stages": stages and (stages[0], only(stages[1], used)),
-    }
+    stages = stages and (stages[0], only(stages[1], used))
+    return [True] * len(avals), {"fn": only(fn, used), "stages": stages}
 
 
 mlir.register_lowering(_sealed_p, _lower)

@@ -82,6 +82,11 @@ class Fit(Result):
         return compiled(self, *(x for _, x in rows), **options)
 
 
+def unwrapped(start: Any) -> Any:
+    """A `start`, or the fit inside it if it is a result of `robust` or `ransac`."""
+    return getattr(start, "fit", start)
+
+
 class Determined(Fit):
     """A fit whose covariance is infinite if it is `DEGENERATE`."""
 
@@ -125,11 +130,7 @@ def _method_kernel(method: Callable[..., Array], arguments: tuple[Argument, ...]
 
         # A failed fit's mse is NaN, or the value that it was filled with.
         fixed = fit._opened(), lax.stop_gradient(fit.mse).astype(float)
-        return (
-            per_row(one, fit.status.ndim, fixed, *rows)
-            if by_row
-            else per_fit(one, fit.status.ndim, fixed, *rows)
-        )
+        return (per_row if by_row else per_fit)(one, fit.status.ndim, fixed, *rows)
 
     finish.__name__ = method.__name__
     return Kernel(finish, (Argument("the fit", 0), *arguments), keeps_rows=by_row)

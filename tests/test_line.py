@@ -201,6 +201,12 @@ def test_a_pandas_table_of_mixed_and_nullable_columns():
     assert_close(fit_line(table, table.x.notna()).slope, 0.5, 1e-15)
 
 
+def test_pytorch_tensors():
+    torch = pytest.importorskip("torch")
+    points = torch.tensor([[0, 1], [1, 3], [2, 5], [3, 0]], dtype=torch.float64) + 1e9
+    assert_close(fit_line(points, torch.tensor([True, True, True, False])).slope, 2, 1e-15)
+
+
 def test_a_third_derivative():
     points, direction = cloud(np.random.default_rng(0), (2, 9), (2, 0.5))
 

@@ -184,15 +184,9 @@ def _solve(source: Array, target: Array, weights: Array | None, scales: bool) ->
         turned = frame @ rotation.T
         blur = (eps * (jnp.abs(moments.mean / units) + 2)).reshape(2, d).max(1)
         values = ((turned @ covariance[d:, :d]) * frame).sum(1)
-        extents = (
-            sqrt(((f @ c) * f).sum(1)) for f, c in ((turned, covariance[d:, d:]), (frame, covariance[:d, :d]))
-        )
-        margins = (
-            values
-            - sum(b * x for b, x in zip(blur, extents))
-            - blur[0] * blur[1]
-            - 64 * EPS * (1 + jnp.sqrt(moments.rows) / 8)
-        )
+        sides = (turned, covariance[d:, d:]), (frame, covariance[:d, :d])
+        extents = jnp.array([sqrt(((f @ c) * f).sum(1)) for f, c in sides])
+        margins = values - blur @ extents - blur[0] * blur[1] - 64 * EPS * (1 + jnp.sqrt(moments.rows) / 8)
         firm = jnp.where(np.eye(d, dtype=bool), True, margins[:, None] + margins > 0)
         status = flag(moments.status, ~firm.all(), Status.DEGENERATE)
         return _Pairs(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._fit import unwrapped
 from jaxfit._geometry.shape import Surface
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._iterative.derivative import vary, vary_at
@@ -75,7 +76,8 @@ class Family:
         """For each set, its closed-form fit, or else candidates on a leading axis."""
         raise NotImplementedError
 
-    def from_result(self, axes: Axes, fit: Any) -> Start:
+    def from_result(self, axes: Axes, fit: Any) -> tuple[Array, Any]:
+        """The parameters and the chart of an earlier result."""
         raise NotImplementedError
 
     def distance(self, params: Array, chart: Any, point: Array) -> Array:
@@ -107,8 +109,8 @@ class Family:
         table = Table(points, weights)
         cloud = Cloud(table, find_axes(summed(table), table), None)
         if given is not None and method == "geometric":
-            start = per_fit(self.from_result, table.rank, cloud.axes, given._opened())
-            start = start._replace(status=flag(cloud.axes.status, ~has_values(given.status), Status.INVALID))
+            params, chart = per_fit(self.from_result, table.rank, cloud.axes, given._opened())
+            start = Start(params, chart, flag(cloud.axes.status, ~has_values(given.status), Status.INVALID))
         else:
             cloud = cloud._replace(lifted=self.lifted_axes(cloud))
             start = self.start(cloud)
@@ -124,9 +126,7 @@ class Family:
         found = minimise(self._objective(cloud, start.chart, start.status), start.params, settings)
 
         def judged(found: Minimum, start: Start, axes: Axes) -> Array:
-            status = (
-                found.status if steps else jnp.where(has_values(found.status), start.status, found.status)
-            )
+            status = jnp.where(has_values(found.status) & (steps == 0), start.status, found.status)
             status = flag(status, self.is_unbounded(found.params, start.chart, axes), Status.NOT_CONVERGED)
             is_few = (start.status == Status.DEGENERATE.value) | (axes.rows < len(start.params))
             return jnp.where(is_few & has_values(status), jnp.int32(Status.DEGENERATE), status)
@@ -208,7 +208,7 @@ def as_start(start: Any, result: type[Curved], dimension: int, method: str = "ge
     """An earlier result from which to descend."""
     if start is None:
         return None
-    start = getattr(start, "fit", start)
+    start = unwrapped(start)
     if not isinstance(start, result):
         raise TypeError(
             f"start is {type(start).__name__}, but must be a {result.__name__} from an earlier fit"

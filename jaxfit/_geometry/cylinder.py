@@ -137,11 +137,11 @@ class _Cylinders(Family):
         status = flag(flag(cloud.axes.status, is_line, Status.DEGENERATE), is_hopeless, Status.EMPTY)
         return Start(jnp.zeros((*status.shape, 5)), charts, status)
 
-    def from_result(self, axes: Axes, fit: CylinderFit) -> Start:
+    def from_result(self, axes: Axes, fit: CylinderFit) -> tuple[Array, _Chart]:
         frame = _frame(fit.axis)
         size = size_of((frame[:2] @ spread(axes) * frame[:2]).sum())
         params, circle = rounds.through(frame[:2] @ axes.offset(fit.point), fit.radius / axes.unit, size)
-        return Start(jnp.append(np.zeros(2), params), _Chart(frame, circle), axes.status)
+        return jnp.append(np.zeros(2), params), _Chart(frame, circle)
 
     def distance(self, params: Array, chart: _Chart, point: Array) -> Array:
         return chart.circle.distance(params[2:], _tilted(params[:2], chart.frame @ point)[:2])

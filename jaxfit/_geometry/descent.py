@@ -141,17 +141,10 @@ def _solve(
     def mark(shared: tuple[Axes, Array], line: Array) -> tuple[Array, ...]:
         (axes, length), normal = shared, _normal(line[1])
         shift = line[0] * length
-        gap = (axes.variances[0] - axes.variances[1]) * (axes.frame[0] @ normal) ** 2 + (
-            shift / axes.unit
-        ) ** 2
-        loss = (axes.variances[1] + gap) * axes.unit * axes.unit
-        return (
-            shift,
-            line[1],
-            jnp.where(gap >= 0, gap, jnp.inf),
-            loss,
-            jnp.array([shift + axes.mean @ normal, line[1]]),
-        )
+        along, across = axes.variances
+        gap = (along - across) * (axes.frame[0] @ normal) ** 2 + (shift / axes.unit) ** 2
+        loss, place = (across + gap) * axes.unit * axes.unit, jnp.array([shift + axes.mean @ normal, line[1]])
+        return shift, line[1], jnp.where(gap >= 0, gap, jnp.inf), loss, place
 
     shifts, thetas, gaps, losses, path = per_row(mark, rank, (axes, length), scaled)
     best = gaps.argmin(-1, keepdims=True)
@@ -162,9 +155,8 @@ def _solve(
     status = flag(axes.status, ~jnp.isfinite(first).all(-1), Status.INVALID)
     eps = resolution(points) if found.resolution is None else found.resolution
     floor = jnp.maximum(eps, 64 * EPS) ** 2 * axes.variances[..., 0]
-    status = flag(
-        status, ~(gaps.min(-1) <= _TOLERANCE * axes.variances[..., 1] + floor), Status.NOT_CONVERGED
-    )
+    is_found = gaps.min(-1) <= _TOLERANCE * axes.variances[..., 1] + floor
+    status = flag(status, ~is_found, Status.NOT_CONVERGED)
     return _Solution(axes._replace(status=status), shift, theta, gap, losses[..., 1:], path)
 
 
@@ -191,12 +183,4 @@ def _finish(solution: _Solution, *_: Any, **__: Any) -> LineDescent:
     return LineDescent(history=solution.history, path=solution.path, **fields)
 
 
-_descend_line = staged(
-    _solve,
-    _vary,
-    _finish,
-    POINTS,
-    WEIGHTS,
-    Argument("start", 0, False),
-    CAPTURED,
-)
+_descend_line = staged(_solve, _vary, _finish, POINTS, WEIGHTS, Argument("start", 0, False), CAPTURED)

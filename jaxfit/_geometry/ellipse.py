@@ -153,10 +153,8 @@ class _Ellipses(Lifting):
             params, None, flag(status, ~is_ellipse & (status == Status.OK.value), Status.NOT_CONVERGED)
         )
 
-    def from_result(self, axes: Axes, fit: EllipseFit) -> Start:
-        return Start(
-            jnp.append(axes.offset(fit.center), fit._form * (fit._unit() / axes.unit)), None, axes.status
-        )
+    def from_result(self, axes: Axes, fit: EllipseFit) -> tuple[Array, None]:
+        return jnp.append(axes.offset(fit.center), fit._form * (fit._unit() / axes.unit)), None
 
     def distance(self, params: Array, chart: None, point: Array) -> Array:
         return _distance(params[2:], point - params[:2])

@@ -96,11 +96,8 @@ class LineFit(Flat, Surface):
 
 def line_fields(axes: Axes, direction: Array, mse: Array) -> dict[str, Any]:
     """The fields of the line through the mean whose `direction` has its last non-zero component positive."""
-    return (
-        flat_fields(axes, 1, mse)
-        | placement(axes.mean, direction)
-        | {"_tilt": tilt_variance(*axes.principal()[1])}
-    )
+    tilt = tilt_variance(*axes.principal()[1])
+    return flat_fields(axes, 1, mse) | placement(axes.mean, direction) | {"_tilt": tilt}
 
 
 def placement(point: Array, direction: Array) -> dict[str, Any]:

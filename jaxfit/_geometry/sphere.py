@@ -49,10 +49,8 @@ class _Spheres(Lifting):
         normal, status = plane_normal(axes, lifted)
         return Start(jnp.zeros(len(normal)), Round(normal, _size(axes)), status)
 
-    def from_result(self, axes: Axes, fit: SphereFit) -> Start:
-        return Start(
-            *rounds.through(axes.offset(fit.center), fit.radius / axes.unit, _size(axes)), axes.status
-        )
+    def from_result(self, axes: Axes, fit: SphereFit) -> tuple[Array, Round]:
+        return rounds.through(axes.offset(fit.center), fit.radius / axes.unit, _size(axes))
 
     def distance(self, params: Array, chart: Round, point: Array) -> Array:
         return chart.distance(params, point)

@@ -201,9 +201,8 @@ def _fit_york(
         cost = divide(squares, information) * (length / unit) ** 2
         lever = divide(means[2], means[0]) - place**2
         blur = 8 * resolution(points) * (4 + jnp.abs(chart.mean).max() / unit)
-        is_tied = (
-            divide(bends[1], means[0]) - divide(bends[0], means[0]) ** 2 < jnp.minimum(blur, 0.01) * lever
-        )
+        curvature = divide(bends[1], means[0]) - divide(bends[0], means[0]) ** 2
+        is_tied = curvature < jnp.minimum(blur, 0.01) * lever
         return YorkFit(
             status=jnp.where(is_tied & has_values(found.status), jnp.int32(Status.DEGENERATE), found.status),
             steps=found.steps,
@@ -222,16 +221,8 @@ def _fit_york(
     return per_fit(one, objective.rank, moments.rows, chart, found, objective.weight, *means)
 
 
-_kernel = staged(
-    _solve,
-    _vary,
-    _fit_york,
-    POINTS,
-    WEIGHTS,
-    Argument("sigma", 2, False),
-    Argument("correlation", 1, False),
-    steps=0,
-)
+_ERRORS = Argument("sigma", 2, False), Argument("correlation", 1, False)
+_kernel = staged(_solve, _vary, _fit_york, POINTS, WEIGHTS, *_ERRORS, steps=0)
 
 
 def fit_york(

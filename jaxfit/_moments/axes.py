@@ -67,9 +67,9 @@ class Axes(NamedTuple):
         """
         inside, resolved = np.arange(len(self.mean)) < dim, self.resolved()
         turn, covariance = decouple(self.covariance, jnp.where(inside[:, None] != inside, resolved, False))
-        status = (
-            self.status if inside.all() else flag(self.status, ~resolved[dim - 1, dim], Status.DEGENERATE)
-        )
+        status = self.status
+        if not inside.all():
+            status = flag(status, ~resolved[dim - 1, dim], Status.DEGENERATE)
         return known(self.frame, turn @ self.frame), covariance, status
 
     def principal(self) -> tuple[Array, Array]:
@@ -164,12 +164,8 @@ def _judged(axes: Axes, eps: Any, squared: bool) -> Axes:
     deviations = jnp.sqrt(variances)
     longest = deviations[0]
     # The SVD finds each deviation to about EPS. A covariance gives only their squares to that.
-    error = (
-        8
-        * EPS
-        * longest
-        * (divide(longest, deviations + EPS**0.5 * longest) if squared else jnp.ones(len(variances)))
-    )
+    loss = divide(longest, deviations + EPS**0.5 * longest) if squared else jnp.ones(len(variances))
+    error = 8 * EPS * longest * loss
     rounding = 2 * eps * longest + jnp.abs(axes.frame) @ jnp.abs(axes.mean * (eps / 2 / axes.unit))
     steps = deviations[:-1] - deviations[1:]
     gaps = jnp.minimum(jnp.append(jnp.inf, steps), jnp.append(steps, jnp.inf))

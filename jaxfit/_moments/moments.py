@@ -123,9 +123,8 @@ class Moments(Result):
             )
 
     def _columns(self) -> str:
-        return (
-            f"{self.mean.shape[-1] - self._has_target} columns {'and' if self._has_target else 'without'} b"
-        )
+        count = self.mean.shape[-1] - self._has_target
+        return f"{count} columns {'and' if self._has_target else 'without'} b"
 
     def _with_target(self) -> "Moments":
         if not self._has_target:

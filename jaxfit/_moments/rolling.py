@@ -52,14 +52,10 @@ def _rolling_moments(a: Array, b: Array | None, weights: Array | None, window: i
     count = -(-length // window)
 
     def blocks(x: Array, before: int) -> Array:
-        ends = (
-            [(0, 0, 0)] * rank
-            + [(before, count * window - length - before, 0)]
-            + [(0, 0, 0)] * (x.ndim - rank - 1)
-        )
-        return lax.pad(x, np.zeros((), x.dtype), ends).reshape(
-            *x.shape[:rank], count, window, *x.shape[rank + 1 :]
-        )
+        ends = [(0, 0)] * x.ndim
+        ends[rank] = before, count * window - length - before
+        padded = lax.pad(x, np.zeros((), x.dtype), [(*pair, 0) for pair in ends])
+        return padded.reshape(*x.shape[:rank], count, window, *x.shape[rank + 1 :])
 
     def of_window(place: Array, suffix: Summed, prefix: Summed) -> Moments:
         found = jax.tree.map(lambda x: jnp.where(place >= window, x, 0), merged(suffix, prefix))
@@ -71,20 +67,16 @@ def _rolling_moments(a: Array, b: Array | None, weights: Array | None, window: i
         counts = np.arange(window).reshape(-1, *(1,) * (rank + 1)) < window - 1
         earlier = earlier[0], counts if weights is None else jnp.where(counts, earlier[1], 0)
         suffixes = _running(_one_row, earlier, rank + 1, reverse=True)
-        found = per_fit(
-            of_window, rank + 2, place, suffixes, _running(_one_row, later, rank + 1, reverse=False)
-        )
+        prefixes = _running(_one_row, later, rank + 1, reverse=False)
+        found = per_fit(of_window, rank + 2, place, suffixes, prefixes)
         return jax.tree.map(lambda x: jnp.moveaxis(x, 0, rank + 1), found)._closed(dtype)
 
     rows = (a, b), weights
     dtype = np.float64 if any(x.dtype == np.float64 for x in jax.tree.leaves((a, b))) else np.float32
     place = blocks(jnp.arange(1, length + 1).reshape(*(1,) * rank, length), 0)
-    args = (
-        *(jax.tree.map(functools.partial(blocks, before=before), rows) for before in (window - 1, 0)),
-        place,
-    )
+    earlier, later = (jax.tree.map(functools.partial(blocks, before=n), rows) for n in (window - 1, 0))
     parts = a.size * (a.shape[-1] + 4) // _AT_ONCE
-    out = in_parts_on_cpu(of_blocks, args, rank + 1, parts)
+    out = in_parts_on_cpu(of_blocks, (earlier, later, place), rank + 1, parts)
     return jax.tree.map(
         lambda x: lax.slice_in_dim(lax.collapse(x, rank, rank + 2), 0, length, axis=rank), out
     )
@@ -105,9 +97,8 @@ def _running(sums: Function, pieces: Any, rank: int, reverse: bool) -> Summed:
             return (per_fit(lambda total, piece: merged(total, sums(piece)), rank, total, piece),) * 2
 
         shapes = jax.eval_shape(functools.partial(per_fit, sums, rank + 1), pieces)
-        return lax.scan(
-            step, jax.tree.map(lambda x: jnp.zeros(x.shape[1:]), shapes), pieces, reverse=reverse
-        )[1]
+        nothing = jax.tree.map(lambda x: jnp.zeros(x.shape[1:]), shapes)
+        return lax.scan(step, nothing, pieces, reverse=reverse)[1]
 
     def pad(x: Array, before: int, after: int) -> Array:
         return lax.pad(x, np.zeros((), x.dtype), [(before, after, 0)] + [(0, 0, 0)] * (x.ndim - 1))

@@ -120,8 +120,5 @@ def cleaned(row: Array, weight: Array | None) -> tuple[Array, Array, Array]:
     """A row, its weight and its count, all safe to differentiate. A bad row is zero and counts as -inf."""
     w, finite = jnp.asarray(1 if weight is None else weight, float), jnp.abs(row).max() < 2.0**500
     good = finite & (w >= 0) & (w < jnp.inf)
-    return (
-        jnp.where(good, row, 0),
-        jnp.where(good, w, 0),
-        jnp.where(w == 0, 0.0, jnp.where(good, 1.0, -jnp.inf)),
-    )
+    count = jnp.where(w == 0, 0.0, jnp.where(good, 1.0, -jnp.inf))
+    return jnp.where(good, row, 0), jnp.where(good, w, 0), count

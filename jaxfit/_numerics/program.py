@@ -38,7 +38,7 @@ class Program(NamedTuple):
         return max(len(self.arguments), len(self.results))
 
     def with_reciprocals(self, fixed: Collection[Scalar]) -> "Program":
-        """With products for the quotients by what depends only on these arguments, so a loop divides once."""
+        """With products for the quotients by what depends only on `fixed`, so that a loop divides once."""
         fixed, new = set(fixed), {x: x for x in self.arguments}
         steps = []
         for step in self.steps:
@@ -58,4 +58,5 @@ class Program(NamedTuple):
         for step in reversed(self.steps):
             if step in live:
                 live.update(step.sources)
-        return Program(*([x for x in xs if x in live] for xs in (self.arguments, self.steps)), self.results)
+        arguments, steps = ([x for x in xs if x in live] for xs in (self.arguments, self.steps))
+        return Program(arguments, steps, self.results)

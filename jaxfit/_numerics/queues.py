@@ -42,9 +42,8 @@ def iterate(step: Callable[[T, Any], T], is_busy: Callable[[T], Array], state: T
     The step must leave idle fits as they are. A group of fits is set aside when most are idle, and those
     that are still busy form new groups. So a slow fit holds up one group, and not the batch.
     """
-    fewest, most = (
-        n // max(rows, 16) for n in (_ROWS_ON_CPU if jax.default_backend() == "cpu" else _ROWS_ON_GPU)
-    )
+    bounds = _ROWS_ON_CPU if jax.default_backend() == "cpu" else _ROWS_ON_GPU
+    fewest, most = (n // max(rows, 16) for n in bounds)
     count = is_busy(state).size
     size = handy(max(min(count // _GROUPS, most), fewest))
 

@@ -11,10 +11,8 @@ from jaxfit._numerics.derivatives import divide, inverse_sqrt
 from jaxfit._numerics.double import EPS
 from jaxfit._numerics.loops import per_fit
 
-_SMALL = (
-    6  # A sweep up to this order is unrolled. On a CPU, it then beats LAPACK on `_MANY` matrices or more.
-)
-_MANY = 2048
+# A sweep up to this order is unrolled. On a CPU, it then beats LAPACK on so many matrices or more.
+_SMALL, _MANY = 6, 2048
 _SWEEPS = 40
 
 Decomposition = tuple[Array, Array, Array]
@@ -39,9 +37,8 @@ def svd(matrices: Array, symmetric: bool = False) -> Decomposition:
         return by_library(matrices)
     if count >= _MANY and matrices.shape[-1] <= _SMALL:
         return jacobi(matrices)
-    return lax.platform_dependent(
-        matrices, cpu=by_library, default=jacobi
-    )  # A GPU's library loops over the batch.
+    # A GPU's library loops over the batch.
+    return lax.platform_dependent(matrices, cpu=by_library, default=jacobi)
 
 
 def jacobi(matrices: Array) -> Decomposition:
@@ -49,9 +46,8 @@ def jacobi(matrices: Array) -> Decomposition:
     rank, order = matrices.ndim - 2, matrices.shape[-1]
     rounds, small = _tournament(order), order <= _SMALL
 
-    def pack(
-        x: Array,
-    ) -> Any:  # Row k holds column k of A V, then of V. Between loops, scalars need no shuffling.
+    def pack(x: Array) -> Any:
+        """Row k holds column k of A V, then of V. Between loops, scalars need no shuffling."""
         return list(x.ravel()) if small else x
 
     def sweep(packed: Any) -> tuple[Any, Array]:
@@ -72,20 +68,14 @@ def jacobi(matrices: Array) -> Decomposition:
         image, v = jnp.split(jnp.asarray(packed).reshape(order, 2 * order), 2, 1)
         s = jnp.sqrt((image * image).sum(1))
         # Sorted by a product with a permutation, since XLA's own sort is slow on short rows.
-        ahead = jnp.where(np.tri(order, k=-1, dtype=bool), s >= s[:, None], s > s[:, None]).sum(
-            1, dtype=float
-        )
-        place = (ahead == np.arange(float(order))[:, None]).astype(float)
+        ahead = jnp.where(np.tri(order, k=-1, dtype=bool), s >= s[:, None], s > s[:, None])
+        place = (ahead.sum(1, dtype=float) == np.arange(float(order))[:, None]).astype(float)
         return place @ (image * divide(1, s)[:, None]), place @ s, place @ v
 
-    start = (
-        per_fit(lambda a: pack(jnp.hstack([a.T, np.eye(order)])), rank, matrices),
-        jnp.ones(matrices.shape[:-2], bool),
-        0,
-    )
-    return per_fit(
-        finish, rank, lax.while_loop(lambda state: state[1].any() & (state[2] < _SWEEPS), step, start)[0]
-    )
+    start = per_fit(lambda a: pack(jnp.hstack([a.T, np.eye(order)])), rank, matrices)
+    state = start, jnp.ones(matrices.shape[:-2], bool), 0
+    state = lax.while_loop(lambda state: state[1].any() & (state[2] < _SWEEPS), step, state)
+    return per_fit(finish, rank, state[0])
 
 
 def _rotate(x: Array, partner: Any) -> tuple[Array, Array]:

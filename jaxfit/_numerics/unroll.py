@@ -39,10 +39,10 @@ def _pad(x: np.ndarray, fill: np.ndarray, padding_config: tuple) -> np.ndarray:
         places = before + (between + 1) * np.arange(x.shape[axis])
         length = before + after + max(0, (between + 1) * x.shape[axis] - between)
         source = np.full(length, -1)
-        source[places[(places >= 0) & (places < length)]] = np.flatnonzero((places >= 0) & (places < length))
-        x = np.concatenate([x, np.broadcast_to(fill, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))], axis).take(
-            source, axis
-        )
+        inside = (places >= 0) & (places < length)
+        source[places[inside]] = np.flatnonzero(inside)
+        filling = np.broadcast_to(fill, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+        x = np.concatenate([x, filling], axis).take(source, axis)
     return x
 
 
@@ -121,11 +121,7 @@ class Unrolled:
             return _elementwise(step("add"), *args)
         if name.removeprefix("reduce_") in _REDUCTIONS:
             return reduce(_REDUCTIONS[name.removeprefix("reduce_")], args[0], params["axes"])
-        if (
-            name == "dot_general"
-            and args[0].size
-            and eqn.invars[0].aval.dtype == eqn.invars[1].aval.dtype == dtype
-        ):
+        if name == "dot_general" and args[0].size and {var.aval.dtype for var in eqn.invars} == {dtype}:
             a, b = map(_batch_free_inner, args, *params["dimension_numbers"])
             products = _elementwise(step("mul"), a[:, :, None], b[:, None])
             return reduce("add", products, (3,)).reshape(eqn.outvars[0].aval.shape)
@@ -150,11 +146,7 @@ class Unrolled:
         if name == "select_n" and len(set(keys[1:])) == 1:
             return args[1]
         zero, one = ([fixed and x == value for x, fixed in zip(args, constant)] for value in (0, 1))
-        if (
-            (name in ("mul", "div") and zero[0])
-            or (name in ("add", "sub") and zero[1])
-            or (name in ("mul", "div") and one[1])
-        ):
+        if (name in ("mul", "div") and (zero[0] or one[1])) or (name in ("add", "sub") and zero[1]):
             return args[0]
         if (name == "mul" and (zero[1] or one[0])) or (name == "add" and zero[0]):
             return args[1]

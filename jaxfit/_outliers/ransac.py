@@ -143,14 +143,9 @@ def _solve(
 
     present = wrapped.present()
     inliers = present & (found.distances <= limit[..., None])
-    is_sure = (
-        (best.trials < most)
-        | (most >= trials_for(inliers.sum(-1), present.sum(-1), size, risk))
-        | (risk == 0)
-    )
-    is_sure &= (inliers == found.used).all(-1) & _beats_chance(
-        found.distances / limit[..., None], present, size, best.trials
-    )
+    needed_now = trials_for(inliers.sum(-1), present.sum(-1), size, risk)
+    is_sure = ((best.trials < most) | (most >= needed_now) | (risk == 0)) & (inliers == found.used).all(-1)
+    is_sure &= _beats_chance(found.distances / limit[..., None], present, size, best.trials)
     fit = found.fit._replace(status=flag(found.fit.status, ~is_valid, Status.INVALID))
     return RansacFit(
         fit=fit,

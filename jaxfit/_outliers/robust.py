@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxfit._fit import Fit
+from jaxfit._fit import Fit, unwrapped
 from jaxfit._interface.inputs import as_choice, as_length
 from jaxfit._interface.status import Status, flag, has_values
 from jaxfit._kernel import Argument, Kernel, staged
@@ -68,7 +68,7 @@ def robust(
     2.000 [1. 1. 1. 1. 1. 0. 0.]
     """
     recipe, args = take_apart(fit, data, weights)
-    start = start.fit if isinstance(start, Guarded) else start
+    start = unwrapped(start)
     if start is not None and not isinstance(start, Fit):
         raise TypeError(f"start is {type(start).__name__}, but must be the result of an earlier fit")
     scale = None if scale is None else as_length("scale", scale)

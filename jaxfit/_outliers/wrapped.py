@@ -78,11 +78,9 @@ class Wrapped:
 
     def prior(self) -> Array:
         """The caller's weights, or ones."""
-        return (
-            jnp.ones((1,) * self.rank + (self.length,))
-            if self.weights is None
-            else self.weights.astype(float)
-        )
+        if self.weights is None:
+            return jnp.ones((1,) * self.rank + (self.length,))
+        return self.weights.astype(float)
 
     def present(self) -> Array:
         return self.prior() > 0

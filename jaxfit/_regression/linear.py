@@ -132,11 +132,9 @@ def _fields(solved: Solved, problem: Problem) -> dict[str, Any]:
     scale = jnp.pad(
         factor.scale, [(0, 0)] * problem.rank + [(0, int(problem.design.intercept))], constant_values=1
     )
-    ridge = (
-        None
-        if problem.ridge is None
-        else divide(jnp.where(has_values(factor.status), problem.ridge, 0), factor.weight)
-    )
+    ridge = problem.ridge
+    if ridge is not None:
+        ridge = divide(jnp.where(has_values(factor.status), ridge, 0), factor.weight)
     return {
         "status": answer.status,
         "mse": mse,

@@ -141,13 +141,11 @@ def _follow_rows(jaxpr: Any, has_rows: list[bool], length: int) -> list[bool] | 
         before, after = ([var.aval.shape.count(length) for var in side] for side in (eqn.invars, eqn.outvars))
         outputs: list[bool] | None
         if name in ("jit", "custom_jvp_call"):
-            outputs = _follow_rows(
-                (eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]).jaxpr, inputs, length
-            )
+            inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            outputs = _follow_rows(inner.jaxpr, inputs, length)
         elif any(inputs):
-            outputs = (
-                [True] * len(after) if name in _KEEP_ROWS and before == inputs and {*after} == {1} else None
-            )
+            keeps_rows = name in _KEEP_ROWS and before == inputs and {*after} == {1}
+            outputs = [True] * len(after) if keeps_rows else None
         else:
             outputs = [name == "broadcast_in_dim" and before == [0] and after == [1]] * len(after)
         if outputs is None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxfit._fit import unwrapped
 from jaxfit._interface.inputs import as_array, as_choice, as_count, as_weights
 from jaxfit._interface.status import Status, flag
 from jaxfit._iterative.derivative import vary
@@ -62,7 +63,7 @@ def fit_curve(
     8.000 1.443 True
     """
     columns, y = as_rows(x, y)
-    earlier = getattr(start, "fit", start)
+    earlier = unwrapped(start)
     first = _as_start(earlier.params if isinstance(earlier, CurveFit) else earlier)
     names = tuple(first) if isinstance(first, dict) else None
     traced, captured = as_model(model, names, len(names) if names else first.shape[-1], x, y.shape[-1])
@@ -134,9 +135,8 @@ def _pose(
     def predicted(params: Array, shared: tuple, row: tuple, *weights: Array | None) -> tuple[Array, Array]:
         (captured, units), (y, x) = shared, jax.tree.map(lambda v: v.astype(float), row)
         params, inverse = (params, 1) if units is None else (params * units.params, 1 / units.target)
-        if (
-            weights and weights[0] is not None
-        ):  # Rows without weight still reach the model, if they are finite.
+        if weights and weights[0] is not None:
+            # Rows without weight still reach the model, if they are finite.
             x = patched(x, (weights[0] > 0) | jnp.isfinite(jnp.array(x)).all(0))
         return model(captured, params, x, guard) * inverse, y * inverse
 

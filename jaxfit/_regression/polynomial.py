@@ -41,10 +41,8 @@ class _Chebyshev(Design):
             # Clenshaw's recurrence, b_k = c_k + 2 t b_(k + 1) - b_(k + 2), on polynomials in x.
             last, before = carry
             times_t = (hstack(0.0, last[:-1]) - last * shared[0]) * shared[1]
-            return (
-                hstack(c, jnp.zeros(self.degree)) + (times_t + times_t if double else times_t) - before,
-                last,
-            ), None
+            new = hstack(c, jnp.zeros(self.degree)) + (times_t + times_t if double else times_t) - before
+            return (new, last), None
 
         carry = (jax.tree.map(jnp.zeros_like, theta),) * 2
         if isinstance(theta, Double) or self.degree > 8:

@@ -126,12 +126,10 @@ class Answer(NamedTuple):
 
 def penalty(ridge: Array | None, weight: Array, scale: Array, pad: bool) -> Array:
     """What the ridge adds to the diagonal of the normal matrix, and then a zero if `pad`."""
-    usable = ridge is not None and (ridge >= 0) & (ridge < jnp.inf) & (weight > 0)
-    added = (
-        jnp.zeros(scale.shape)
-        if ridge is None
-        else jnp.where(usable, ridge, 0) / jnp.where(usable, weight, 1) / scale / scale
-    )
+    added = jnp.zeros(scale.shape)
+    if ridge is not None:
+        usable = (ridge >= 0) & (ridge < jnp.inf) & (weight > 0)
+        added = jnp.where(usable, ridge, 0) / jnp.where(usable, weight, 1) / scale / scale
     return jnp.append(added, 0) if pad else added
 
 

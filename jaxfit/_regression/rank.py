@@ -23,9 +23,7 @@ def decomposed(system: System, triangle: Array | None) -> tuple[Array, Array, Ar
 
     def equilibrated(system: System, triangle: Array | None) -> Array:
         scale = jnp.multiply(*_equilibration(system))
-        matrix = (
-            scale[:, None] * system.gram[:-1, :-1] * scale if triangle is None else triangle[:-1, :-1] * scale
-        )
+        matrix = (scale[:, None] * system.gram[:-1, :-1] if triangle is None else triangle[:-1, :-1]) * scale
         return jnp.where(jnp.isfinite(matrix).all(), matrix, 0)
 
     return svd(per_fit(equilibrated, system.status.ndim, system, triangle), symmetric=triangle is None)

@@ -88,9 +88,8 @@ def _first_sums(problem: Problem, factor: Factor, answer: Answer) -> tuple[Array
 
     shared = jax.tree.map(lambda x: jnp.expand_dims(x, rank), ((factor, table.shared), answer))
     gradient = in_chunks(product, (*shared, table.data, problem.b, problem.weights), rank, 2)[..., 0, :]
-    squares = (answer.variance + (0 if intercept else answer.mean**2)) * (
-        factor.weight if problem.weights is None else 1
-    )
+    count = factor.weight if problem.weights is None else 1
+    squares = (answer.variance + (0 if intercept else answer.mean**2)) * count
     return jnp.where(has_values(answer.status)[..., None], across_devices(lax.psum, gradient), 0), squares
 
 
@@ -122,9 +121,8 @@ def refined(problem: Problem, factor: Factor, answer: Answer) -> tuple[Answer, A
 
     def is_short(shared: Any, factor: Factor, answer: Answer, found: Array) -> Array:
         # Rounding errors in the residuals and in their products with the columns act as noise in the target.
-        noise = (answer.size(factor, design.intercept) + factor.condition() * jnp.sqrt(answer.mse)) * divide(
-            1, jnp.sqrt(factor.rows)
-        )
+        sizes = answer.size(factor, design.intercept) + factor.condition() * jnp.sqrt(answer.mse)
+        noise = sizes * divide(1, jnp.sqrt(factor.rows))
         jacobian = jax.jacfwd(functools.partial(_public, design, shared, factor, answer))(answer.theta)
         n = len(factor.root)
         spread = jnp.sqrt(((jacobian[:, :n] @ factor.root) ** 2).sum(1) + (jacobian[:, n:] ** 2).sum(1))

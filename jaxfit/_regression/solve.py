@@ -42,12 +42,8 @@ def solve(problem: Problem, method: str) -> Solved:
         problem.table(with_target=not is_shared), problem.ridge, problem.rcond, settings
     )
     if is_shared:
-        answer = per_fit(
-            _unsolved,
-            rank,
-            answer,
-            summed(Table(problem.b, problem.weights, row=lambda _, b: b.astype(float)[None], core=1)),
-        )
+        targets = Table(problem.b, problem.weights, row=lambda _, b: b.astype(float)[None], core=1)
+        answer = per_fit(_unsolved, rank, answer, summed(targets))
     if is_shared or method == "auto":
         precision = EPS if is_wide else float(np.finfo(np.float32).eps)
         answer = polished(problem, factor, answer, precision, 1 if settings.squares else 4, is_shared)
@@ -59,11 +55,9 @@ def solve(problem: Problem, method: str) -> Solved:
         answer, found = refined(problem, factor, answer)
     else:
         found = coefficients(problem, factor, answer)
-    root = (
-        per_fit(lambda root: jnp.pad(root, (0, 1)) + np.diag([0] * len(root) + [1]), rank, factor.root)
-        if intercept
-        else factor.root
-    )
+    root = factor.root
+    if intercept:
+        root = per_fit(lambda root: jnp.pad(root, (0, 1)) + np.diag([0] * len(root) + [1]), rank, root)
     total = answer.variance + jnp.where(factor.spans_constant, 0, answer.mean**2)
     return Solved(factor, answer, found, root, jnp.where(total > (4 * EPS * answer.mean) ** 2, total, 0))
 

@@ -61,15 +61,11 @@ def system_of(settings: Settings, found: Summed, ridge: Array | None, rcond: Arr
     moments = found.centred()
     mean, status, columns = moments.mean / moments.scale, moments.status, len(moments.mean) - 1
     for option in ridge, rcond:
-        status = (
-            status if option is None else flag(status, ~((option >= 0) & (option < jnp.inf)), Status.INVALID)
-        )
+        if option is not None:
+            status = flag(status, ~((option >= 0) & (option < jnp.inf)), Status.INVALID)
     added = penalty(ridge, moments.weight, moments.scale[:-1], pad=True)
-    gram = (
-        moments.covariance
-        + added * np.eye(columns + 1)
-        + (0 if settings.intercept else jnp.outer(mean, mean))
-    )
+    about_zero = 0 if settings.intercept else jnp.outer(mean, mean)
+    gram = moments.covariance + added * np.eye(columns + 1) + about_zero
     eps = jnp.asarray(settings.resolution) if found.resolution is None else found.resolution
     cutoff = jnp.where(eps > EPS, 4 * eps, jnp.maximum(moments.rows, columns) * EPS)
     cutoff = jnp.asarray(cutoff if rcond is None else jnp.maximum(rcond.astype(float), EPS))
@@ -91,9 +87,8 @@ def solution_of(
     # Regressing ones on the design leaves 1 - |Pt mean|**2. A ridge spoils this test, but not the next.
     ones = mean @ root
     rounding = 64 * EPS * (1 + sizes @ jnp.abs(root @ ones)) + (4 * system.resolution) ** 2
-    spans = (1 - ones @ ones <= rounding) | (
-        system.variances[:-1] < (4 * system.resolution * mean) ** 2
-    ).any()
+    is_constant = system.variances[:-1] < (4 * system.resolution * mean) ** 2
+    spans = (1 - ones @ ones <= rounding) | is_constant.any()
     origin, theta = (mean, jnp.append(x, 0)) if settings.intercept else (jnp.zeros_like(mean), x)
     rank = jnp.where(has_values(status), jnp.asarray(rank, float) + settings.intercept, 0)
     factor = Factor(

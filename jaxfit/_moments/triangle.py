@@ -37,16 +37,18 @@ def orthogonalised(table: Table, triangle: Array, centred: bool, penalty: Array 
 
 def from_scratch(table: Table, norms: Array, centred: bool, penalty: Array | None = None) -> Array:
     """The triangle at any condition number or rank, from a bound on the norm of each column."""
-    return _converged(table, norms[..., None] * np.eye(norms.shape[-1]), centred, penalty)
+    return _converged(table, norms[..., None] * np.eye(norms.shape[-1]), centred, penalty, 3)
 
 
 def from_covariance(table: Table, covariance: Array) -> Array:
     """The triangle about the mean, for rows of norm up to about one. Most need just one more pass."""
     shift = 2.0**-40 * table.width * np.eye(table.width)
-    return _converged(table, per_fit(lambda x: cholesky(x + shift), table.rank, covariance), True, None)
+    return _converged(table, per_fit(lambda x: cholesky(x + shift), table.rank, covariance), True, None, 2)
 
 
-def _converged(table: Table, triangle: Array, centred: bool, penalty: Array | None) -> Array:
+def _converged(table: Table, triangle: Array, centred: bool, penalty: Array | None, most: int) -> Array:
+    """The `most` passes reach the level of rounding. At deficient rank, one more would magnify that."""
+
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         (old, left), rows = in_loop(state, table)
         new = orthogonalised(rows, old, centred, penalty)
@@ -54,4 +56,4 @@ def _converged(table: Table, triangle: Array, centred: bool, penalty: Array | No
         is_done = (diagonal(new) / diagonal(old)).prod(-1) > 0.5
         return select(left > 0, (new, jnp.where(is_done, 0, left - 1)), (old, left))
 
-    return lax.while_loop(lambda s: s[1].any(), step, (triangle, jnp.full(triangle.shape[:-2], 3)))[0]
+    return lax.while_loop(lambda s: s[1].any(), step, (triangle, jnp.full(triangle.shape[:-2], most)))[0]

@@ -1,11 +1,16 @@
 """Large inputs take loops of their own, in parts and as vectors. Their answers are those of small ones."""
 
+import pathlib
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxfit
+from jaxfit._numerics.seal import sealed
 from tests.support import assert_close
 
 pytestmark = pytest.mark.optimised
@@ -60,3 +65,19 @@ def test_the_gradient_of_many_windows():
         return jnp.stack([points[i : len(points) - window + 1 + i, 0] for i in range(window)]).var(0)
 
     assert_close(with_gradients(by_windows, points), with_gradients(by_slices, points), 1e-5)
+
+
+def many_lapack_calls_at_once():
+    matrices = np.tile(np.eye(12, dtype=np.float32), (1000, 1, 1))
+    for fn in jnp.linalg.cholesky, jnp.linalg.eigh, jnp.linalg.inv, jnp.linalg.svd:
+        run = jax.jit(lambda x, fn=fn: sealed(lambda x: [fn(k * x) for k in range(2, 10)], (x,)))
+        for _ in range(30):
+            jax.block_until_ready(run(matrices))
+        assert_close(run(matrices)[0], fn(2 * matrices), 1e-6)
+
+
+def test_lapack_calls_that_outnumber_the_threads_do_not_deadlock():
+    call = "from tests.test_large_inputs import many_lapack_calls_at_once as run; run()"
+    subprocess.run(
+        [sys.executable, "-c", call], cwd=pathlib.Path(__file__).parents[1], check=True, timeout=300
+    )

@@ -309,3 +309,14 @@ def test_bad_arguments_name_the_fix():
         lstsq(a, a[:, 0], ridge=-1)
     with pytest.raises(TypeError, match="b is missing"):
         lstsq(a)
+
+
+def test_a_constant_target_has_standard_errors_of_zero_with_finite_gradients():
+    a = np.random.default_rng(0).standard_normal((30, 2), np.float32)
+
+    def errors(b):
+        return lstsq(a, b, method="qr", intercept=True).stderr().sum()
+
+    total, gradient = jax.jit(jax.value_and_grad(errors))(np.ones(30, np.float32))
+    assert total == 0
+    assert np.isfinite(gradient).all()

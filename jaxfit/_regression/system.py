@@ -103,5 +103,6 @@ def solution_of(
         jnp.array(True) if settings.intercept else spans,
         status,
     )
-    mse = jnp.maximum(left - system.penalty[:-1] @ (x * x), 0)
+    # No fit is worse than none. So a constant target has no error, whatever shifts the solver added.
+    mse = jnp.maximum(jnp.minimum(left, system.gram[-1, -1]) - system.penalty[:-1] @ (x * x), 0)
     return factor, Answer(theta, mse, system.scale[-1], system.mean[-1], system.variances[-1], status)

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 
 import jaxfit
-from benchmarks.sweep import KINDS
+from benchmarks.kinds import KINDS
 
 SIZES = {
     "line": (2**15, 256, 2),

@@ -102,9 +102,10 @@ def cylinder(points, w=None, steps=10, more=0):
         return marquardt(errors, jnp.pad(sphere(z[:, :2], w, 0)[0], (0, 2)), w, steps)
 
     turns = np.linalg.qr(np.random.default_rng(0).standard_normal((more, 3, 3)))[0]
-    params, costs = jax.vmap(along)(
-        jnp.stack([*(jnp.roll(z, k, -1) for k in range(3)), *(z @ turn for turn in turns)])
-    )
+    starts = jnp.stack([*(jnp.roll(z, k, -1) for k in range(3)), *(z @ turn for turn in turns)])
+    params, costs = jax.vmap(along)(starts)
+    if more:  # Run again alone, the best takes no NaN gradient from a start that diverged.
+        return along(starts[jnp.nanargmin(costs)])
     return params[jnp.nanargmin(costs)], jnp.nanmin(costs)
 
 

@@ -39,7 +39,7 @@ ax.bar_label(
     backgroundcolor="white",
 )
 ax.axvline(1, color="0.4", linewidth=0.8)
-ax.set(xlabel="speed over that of the fastest peer", xlim=(0, 1.35 * max(ratios)))
+ax.set(xlabel="speed over that of the fastest peer", xlim=(0, 1.4 * max(ratios)))
 ax.invert_yaxis()
 ax.spines[["top", "right"]].set_visible(False)
 figure.savefig(ROOT / "docs/images/speed.png", dpi=110)

@@ -24,7 +24,7 @@ def test_sums_in_the_shape_for_a_gpu(length):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("shape", [(701, 5, 2), (3, 3001, 3), (41, 77, 20)])
+@pytest.mark.parametrize("shape", [(701, 5, 2), (3, 3001, 3), (41, 77, 20), (2101, 1009, 2), (2101, 1010, 1)])
 def test_vector_sums_on_a_cpu(shape):
     rows = np.float64(np.random.default_rng(0).integers(-9, 10, shape))
 

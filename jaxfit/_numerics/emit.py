@@ -129,7 +129,7 @@ def _row_sums(program: Program, arguments: Sequence[Array], full: Shape, platfor
     if not program.results:
         return []
     if length <= 2 * _BLOCK:
-        if platform == "cpu" and program.steps and math.prod(full) > _FEW_ROWS:
+        if platform == "cpu" and program.steps and length > 1 and math.prod(full) > _FEW_ROWS:
             fixed = [x for x, value in zip(program.arguments, arguments) if value.shape[-1] == 1]
             if reducers.can_sum(quick := program.with_reciprocals(fixed)):
                 return reducers.summed(quick, arguments, full)

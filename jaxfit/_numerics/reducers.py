@@ -64,7 +64,7 @@ def can_sum(program: Program) -> bool:
 
 
 def summed(program: Program, arguments: Sequence[Array], full: tuple[int, ...]) -> list[Array]:
-    """The sums of the results over the last axis of `full`.
+    """The sums of the results over the last axis of `full`, which is longer than one, or XLA skips the body.
 
     A tag says whether a tuple holds arguments or sums. XLA keeps the running sums on the left, and the test
     of that costs nothing. A compiler that did otherwise would give NaN.

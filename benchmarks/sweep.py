@@ -15,14 +15,15 @@ from benchmarks.kinds import DESCEND, KINDS
 
 
 def race(kind, size, dtype, weighting, call):
-    count, rows, _ = size
+    count, rows, columns = size
     host, weights = [np.array(x, dtype) for x in kind.sample(*size)], None
     if weighting != "unweighted":
         weights = np.random.default_rng(1).uniform(0.5, 2, (count, rows))
         weights = weights.astype(np.result_type(dtype, np.float32))
     if weighting == "padded":
         # Sets of many lengths, and after those that are checked, one in 100 with one row.
-        shortest = rows - min(rows // 4, 8 if kind.rows else rows)  # No window or group is left empty.
+        # No window or group is left empty, and no set so short that its least variance is only rounding.
+        shortest = max(rows - min(rows // 4, 8 if kind.rows else rows), columns + 1)
         weights *= np.arange(rows) < np.random.default_rng(2).integers(shortest, rows + 1, (count, 1))
         weights[CHECKED::100, 1:] = 0
     host = [*host, weights]

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks.regression import by_qr
+
 
 def mean(x, w):
     return jnp.average(x, 0, w)
@@ -134,8 +136,7 @@ def huber(a, b, w=None, steps=10):
     root = jnp.ones_like(b) if w is None else jnp.sqrt(w)
 
     def solve(factors):
-        q, r = jnp.linalg.qr(a * factors[:, None])
-        return jax.scipy.linalg.solve_triangular(r, (b * factors) @ q)
+        return by_qr(a * factors[:, None], b * factors)
 
     def step(coef, _):
         errors = root * jnp.abs(b - a @ coef)

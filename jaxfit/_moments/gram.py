@@ -1,5 +1,6 @@
 """Weighted sums of rows and of their outer products, by the loop that suits the number of columns."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxfit._numerics.batches import BLOCK, in_chunks, vectorized
 from jaxfit._numerics.derivatives import divide
 from jaxfit._numerics.devices import across_devices
 from jaxfit._numerics.eigen import symmetric
-from jaxfit._numerics.loops import fuses, sum_rows
+from jaxfit._numerics.loops import fuses
 
 
 class Sums(NamedTuple):
@@ -34,13 +35,12 @@ def weighted_sums(table: Table, origin: Array | None = None) -> Sums:
     """The sums of the rows of each set of a batch, less `origin`. Not differentiable."""
     origin = jnp.zeros((1,) * table.rank + (table.width,)) if origin is None else origin
 
-    def terms(shared: tuple, data: Any, w: Array | None) -> Sums:
-        x, w = weighed(table.row(shared[0], data) - shared[1], w)
+    def terms(_: None, x: Array, w: Array) -> Sums:
         return Sums(w, _counted(w, table), w * x, symmetric(jnp.outer(w * x, x)))
 
-    loop = terms, table.rank, (table.shared, origin), table.data, table.weights
-    if fuses(table.width, *loop):
-        return sum_rows(*loop)
+    offsets = table.map(lambda origin, row: row - origin, origin)
+    if offsets.sum(terms, loop=functools.partial(fuses, table.width)):
+        return offsets.sum(terms)
     return across_devices(lax.psum, _by_matrix_product(table, origin))
 
 

@@ -80,13 +80,13 @@ class Table:
 
         return jax.tree.map(pick, (self.data, self.weights))
 
-    def sum(self, fn: Function, shared: Any = None) -> Any:
+    def sum(self, fn: Function, shared: Any = None, loop: Function = sum_rows) -> Any:
         """The sum of `fn(shared, row, weight)`. A row without weight is zero, even if its data is NaN."""
 
         def term(both: tuple[Any, Any], data: Any, w: Array | None) -> Any:
             return fn(both[0], *weighed(self.row(both[1], data), w))
 
-        return sum_rows(term, self.rank, (shared, self.shared), self.data, self.weights)
+        return loop(term, self.rank, (shared, self.shared), self.data, self.weights)
 
     def mean_outer(self, pair: Function, shared: Any, weight: Array, status: Array) -> Array:
         """`sum(w outer(u, v)) / weight`, for `u, v = pair(shared, row)` affine in the row.

@@ -24,7 +24,7 @@ _COSTS = {
 }
 
 
-def guarded(ctx: Any) -> Any:
+def without_deadlock(ctx: Any) -> Any:
     """The context of a lowering rule, in which those calls are safe."""
     if jax.__version_info__ >= (0, 11, 2) or "cpu" not in ctx.module_context.platforms:
         return ctx

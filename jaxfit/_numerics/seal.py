@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxfit._numerics.batches import vectorized
-from jaxfit._numerics.lapack import guarded
+from jaxfit._numerics.lapack import without_deadlock
 from jaxfit._numerics.rules import Function, only, pruning, pull_back, push_forward
 
 _sealed_p = Primitive("sealed")
@@ -106,7 +106,8 @@ def _impl(*operands: Array, **params: Any) -> Any:
 
 
 def _lower(ctx: Any, *operands: Any, fn: Function, **_: Any) -> Any:
-    ctx = guarded(ctx).replace(avals_in=_varying(ctx.avals_in, ()), avals_out=_varying(ctx.avals_out, ()))
+    ctx = without_deadlock(ctx)
+    ctx = ctx.replace(avals_in=_varying(ctx.avals_in, ()), avals_out=_varying(ctx.avals_out, ()))
     with wide():
         whole = jax.make_jaxpr(fn)(*ctx.avals_in)
         live = partial_eval.dce_jaxpr(whole.jaxpr, True, instantiate=True)[0]  # Loops are slow to write out.
